@@ -1,0 +1,122 @@
+"""Every attribute that otelprof sets. The reference in the docs is generated from this module."""
+
+from typing import NamedTuple
+
+
+class Attribute(NamedTuple):
+    name: str
+    on: str
+    meaning: str
+
+
+REFERENCE: list[Attribute] = []
+
+
+def _define(name: str, on: str, meaning: str) -> str:
+    REFERENCE.append(Attribute(name, on, meaning))
+    return name
+
+
+RUN_ID = _define(
+    "otelprof.run.id", "resource, data points", "The user's run id, else the launcher's."
+)
+RUN_ATTEMPT = _define("otelprof.run.attempt", "resource", "How often the run has been restarted.")
+LOCAL_RANK = _define("otelprof.local_rank", "resource", "The rank within its node.")
+WORLD_SIZE = _define("otelprof.world_size", "resource", "The number of ranks.")
+ROLE = _define("otelprof.role", "resource, data points", "Ranks are compared within a role.")
+RANK = _define("otelprof.rank", "resource, every span, data points", "The global rank.")
+
+STEP = _define("otelprof.step", "every span of a step", "The step number.")
+KIND = _define(
+    "otelprof.kind",
+    "every span",
+    "`step`, `rank`, `range`, `op`, `launch`, `kernel`, `memcpy`, `memset`, `python`, `compile`, "
+    "`gc`, `stall` or `other`.",
+)
+DEVICE = _define("otelprof.device", "every span, events about tensors", "`cpu`, `cuda:0`, `tpu:1`.")
+DEVICE_NAME = _define("otelprof.device.name", "device spans", "The device's model.")
+STREAM = _define("otelprof.stream", "device spans", "The stream's number.")
+THREAD_ID = _define("thread.id", "host spans", "The operating system's thread id.")
+THREAD_NAME = _define("thread.name", "host spans", "The thread's name.")
+TASK = _define("otelprof.task", "ranges", "The asyncio task's name.")
+CATEGORY = _define("otelprof.category", "`other` spans", "The profile's own category.")
+ARGS_PREFIX = "otelprof.args."
+_define(
+    ARGS_PREFIX + "<field>", "spans from a profile", "A field that has no name of its own here."
+)
+
+_WITH_TENSORS = "ops, their kernels, ranges and events given tensors"
+INPUT_SHAPES = _define("otelprof.input.shapes", _WITH_TENSORS, 'Such as `["[32,128]", "[]"]`.')
+INPUT_DTYPES = _define("otelprof.input.dtypes", _WITH_TENSORS, 'Such as `["float32", ""]`.')
+FLOPS = _define("otelprof.flops", "ops", "Estimated floating-point operations (`with_flops`).")
+MODULE = _define("otelprof.module", "ops, Python frames", "The module path (`with_modules`).")
+SEQUENCE = _define("otelprof.seq", "ops, NVTX ranges", "Autograd's sequence number.")
+OP_ID = _define("otelprof.op_id", "NVTX ranges", "torch's id of the call.")
+CODE_FUNCTION = _define("code.function.name", "Python frames, ops, events", "The function.")
+CODE_FILE = _define("code.file.path", "Python frames, ops, events", "The source file.")
+CODE_LINE = _define("code.line.number", "Python frames, ops, events", "The source line.")
+CODE_STACK = _define("code.stacktrace", "`stall` spans, ops", "Python stacks.")
+
+_COLLECTIVES = "collective ops and kernels"
+COLLECTIVE_NAME = _define("otelprof.collective.name", _COLLECTIVES, "Such as `allreduce`.")
+COLLECTIVE_BYTES = _define("otelprof.collective.bytes", _COLLECTIVES, "The size of the input.")
+COLLECTIVE_GROUP = _define("otelprof.collective.group", _COLLECTIVES, "The process group.")
+COLLECTIVE_GROUP_SIZE = _define("otelprof.collective.group_size", _COLLECTIVES, "Its ranks.")
+
+KERNEL_GRID = _define("otelprof.kernel.grid", "kernels", "The launch grid.")
+KERNEL_BLOCK = _define("otelprof.kernel.block", "kernels", "The block size.")
+BYTES = _define("otelprof.bytes", "copies, memsets, scatter, gather", "Bytes moved or set.")
+MEMORY_BYTES = _define("otelprof.memory.bytes", "memory events", "Allocated; negative if freed.")
+MEMORY_ALLOCATED = _define("otelprof.memory.allocated", "memory events", "Bytes in use after it.")
+MEMORY_RESERVED = _define("otelprof.memory.reserved", "memory events", "Bytes the allocator holds.")
+DISTRIBUTED_BACKEND = _define("otelprof.distributed.backend", "`rank` spans", "`nccl`, `gloo`.")
+
+KERNEL_COUNT = _define("otelprof.kernel.count", "`rank` spans", "Kernels, folded ones included.")
+KERNEL_DURATION = _define("otelprof.kernel.duration_ns", "`rank` spans", "The sum of their times.")
+DEVICE_BUSY = _define("otelprof.device.busy_ns", "`rank` spans", "The union of device work.")
+DEVICE_IDLE = _define("otelprof.device.idle_ns", "`rank` spans", "Time with no device work.")
+DEVICE_COMPUTE = _define("otelprof.device.compute_ns", "`rank` spans", "The union of compute.")
+DEVICE_COMMUNICATION = _define(
+    "otelprof.device.communication_ns", "`rank` spans", "The union of collective kernels."
+)
+DEVICE_EXPOSED = _define(
+    "otelprof.device.exposed_communication_ns", "`rank` spans", "Communication not under compute."
+)
+FOLDED_COUNT = _define("otelprof.folded.count", "a span that absorbed others", "How many.")
+FOLDED_DURATION = _define("otelprof.folded.duration_ns", "a span that absorbed others", "How long.")
+
+PHASES = ("data", "forward", "backward", "optimizer", "collective", "gc", "compile", "checkpoint")
+PHASE = _define(
+    "otelprof.phase", "phase spans, data points", ", ".join(f"`{p}`" for p in PHASES) + "."
+)
+PHASE_DURATION = _define(
+    "otelprof.phase.{}.duration_ns", "`rank` spans", "Host time in a phase, less phases inside it."
+)
+PHASE_DEVICE_DURATION = _define(
+    "otelprof.phase.{}.device_ns", "`rank` spans", "The same on the device's clock."
+)
+BATCH_SHAPES = _define("otelprof.batch.shapes", "`rank` spans", "The shapes of the step's batch.")
+BATCH_ELEMENTS = _define("otelprof.batch.elements", "`rank` spans", "Elements in its batches.")
+SAMPLES = _define("otelprof.samples", "`rank` spans", "Samples done in the step.")
+TOKENS = _define("otelprof.tokens", "`rank` spans", "Tokens done in the step.")
+COMPILATIONS = _define("otelprof.compile.count", "`rank` spans", "Compilations in the step.")
+RECOMPILED = _define("otelprof.compile.recompiled", "`compile` spans", "It was compiled before.")
+PAUSED = _define("otelprof.paused_ns", "`rank` spans", "How long otelprof held the job before it.")
+
+REASON = _define(
+    "otelprof.reason",
+    "`rank` spans",
+    "Why a rank shipped the step by itself: `slow`, `failed`, `non_finite`, `stalled`, "
+    "`recovered`, `died` or `capture`.",
+)
+BASELINE = _define("otelprof.baseline_ns", "slow `rank` spans", "The rank's usual step time.")
+UNFINISHED = _define("otelprof.unfinished", "ranges", "It was still open, so its end is not real.")
+EVENTS_DROPPED = _define("otelprof.events.dropped", "`rank` spans", "Events past the step's limit.")
+STALL_RANGES = _define("otelprof.stall.open_ranges", "`stall` spans", "Each thread's open ranges.")
+STALL_COLLECTIVE = _define(
+    "otelprof.stall.last_collective", "`stall` spans", "The last one entered."
+)
+STALL_COLLECTIVES = _define("otelprof.stall.collectives", "`stall` spans", "How many were entered.")
+EXCEPTION_TYPE = _define("exception.type", "`exception` events", "The exception's class.")
+EXCEPTION_MESSAGE = _define("exception.message", "`exception` events", "Its message.")
+EXCEPTION_STACK = _define("exception.stacktrace", "`exception` events", "Its traceback.")

@@ -1,0 +1,50 @@
+"""The `otelprof` command. Exit 0 when all was delivered, 1 when not, 2 for bad usage or input."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from otelprof._errors import InputError, UsageError
+from otelprof._version import __version__
+
+COMMANDS = ("demo", "run", "send", "watch", "receive", "report", "capture", "doctor")
+
+
+class _LazyGroup(click.Group):
+    """Imports only the chosen command, because `run` shares its process with the job."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"otelprof._cli.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="otelprof")
+def _group() -> None:
+    """A bridge from ML profilers to OpenTelemetry."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. Each module's `command` returns its exit code."""
+    try:
+        return int(_group.main(arguments, prog_name="otelprof", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return 2
+    except (UsageError, InputError) as error:
+        click.echo(f"otelprof: {error}", err=True)
+        return 2
+    except click.Abort:
+        return 130
+
+
+def console() -> NoReturn:
+    sys.exit(main())

@@ -1,0 +1,36 @@
+"""Flags made from the definitions of the settings."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import click
+
+from otelprof._settings import DEFINITIONS, variable_of
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+# Headers have no flag: a command line is visible to every user of the machine.
+DELIVERY = ("endpoint", "protocol", "exporter")
+
+
+def setting_options(*settings: str) -> Callable[[_Command], _Command]:
+    """Add a flag for each setting. The command takes them as `**flags`."""
+
+    def decorate(command: _Command) -> _Command:
+        for name in reversed(settings):
+            definition = DEFINITIONS[name]
+            flag = name.replace("_", "-")
+            default = "" if definition.default is None else f"; default: {definition.default}"
+            command = click.option(
+                f"--{flag}/--no-{flag}" if isinstance(definition.default, bool) else f"--{flag}",
+                default=None,
+                help=f"{definition.metadata['doc']} [{variable_of(name)}{default}]",
+            )(command)
+        return command
+
+    return decorate
+
+
+def given(flags: Mapping[str, object]) -> dict[str, object]:
+    """The flags that were passed, ready for `resolve_settings`."""
+    return {name: value for name, value in flags.items() if value is not None}

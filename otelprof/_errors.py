@@ -1,0 +1,9 @@
+"""Errors whose message is meant for the user, shown without a traceback."""
+
+
+class UsageError(ValueError):
+    """A bad setting, flag or argument."""
+
+
+class InputError(ValueError):
+    """A file or spool that cannot be read. The message names it and the cause."""

@@ -1,0 +1,1 @@
+"""What runs inside the job: schedule, steps, ranges and identity, written to the spool."""

@@ -1,0 +1,1 @@
+"""Encoding, the outbox, transports and metrics."""

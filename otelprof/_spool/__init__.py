@@ -1,0 +1,1 @@
+"""The on-disk format that a job and its shipper share."""
