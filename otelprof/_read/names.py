@@ -1,0 +1,49 @@
+"""Making a profile's text fit to send, and its names fit to group by."""
+
+import re
+
+from otelprof import _attributes as names
+from otelprof._model import Attributes, Value
+
+# Real kernel names approach 2,000 characters, and whole HLO instructions pass that.
+MAX_TEXT = 8192
+UNNAMED = "(unnamed)"
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_LIST = r"\[[^=]*\]"
+# What torch's emit_nvtx appends. Every part is optional.
+_NVTX_FIELD = re.compile(rf", (?:(seq|stashed seq|op_id) = (-?\d{{1,18}})|(\w+) = ({_LIST}))\Z")
+_SHAPE = re.compile(r"\[[^\[\]]*\]|\[(?:\s*\[[^\[\]]*\],?)+\]")
+_STEP = re.compile(r"(ProfilerStep)#(\d{1,18})")
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{4,16}(?=>\Z)")
+
+
+def clean_text(text: str) -> str:
+    """Text that encodes as UTF-8 and is at most `MAX_TEXT` characters, ending in `…` if cut."""
+    if len(text) > MAX_TEXT:
+        text = text[: MAX_TEXT - 1] + "…"
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def split_volatile(name: str) -> tuple[str, Attributes]:
+    """A clean, non-empty name without what changes from call to call, and that as attributes."""
+    name = clean_text(name)
+    found: dict[str, Value] = {}
+    while " = " in name and (field := _NVTX_FIELD.search(name)):
+        counter, number, key, items = field.groups()
+        if counter:
+            found[names.OP_ID if counter == "op_id" else names.SEQUENCE] = int(number)
+        elif key == "sizes":
+            shapes = _SHAPE.findall(items[1:-1])
+            found[names.INPUT_SHAPES] = tuple(shape.replace(" ", "") for shape in shapes)
+        elif key == "input_op_ids":
+            found[names.ARGS_PREFIX + key] = items
+        else:
+            break
+        name = name[: field.start()]
+    if "#" in name and (step := _STEP.fullmatch(name)):
+        name = step[1]
+        found[names.ARGS_PREFIX + "step"] = int(step[2])
+    if name.endswith(">"):
+        name = _ADDRESS.sub("", name)
+    return name if name.strip() else UNNAMED, tuple(reversed(found.items()))
