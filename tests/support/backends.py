@@ -1,0 +1,193 @@
+"""The real Jaeger, Prometheus and Collector, as processes on loopback ports of their own."""
+
+import json
+import os
+import socket
+import subprocess
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from pathlib import Path
+
+import yaml
+
+ROOT = Path(__file__).resolve().parents[2]
+BIN = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "otelprof" / "bin"
+
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_ports_given = set()
+
+
+def program(name):
+    if not (BIN / name).exists():
+        raise FileNotFoundError(f"{BIN / name} is missing: run tools/install-backends")
+    return str(BIN / name)
+
+
+def free_port():
+    while True:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        if port not in _ports_given:
+            _ports_given.add(port)
+            return port
+
+
+def get(url, **query):
+    if query:
+        url += "?" + urllib.parse.urlencode(query)
+    with _direct.open(url, timeout=120) as reply:
+        return reply.read().decode()
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def answers(url):
+    try:
+        get(url)
+    except OSError:
+        return False
+    return True
+
+
+def eventually(read, holds=bool, timeout_s=90):
+    """The first result of `read()` for which `holds` is true."""
+    deadline = time.monotonic() + timeout_s
+    while not holds(result := read()):
+        assert time.monotonic() < deadline, f"after {timeout_s} s: {str(result)[:2000]}"
+        time.sleep(0.2)
+    return result
+
+
+class Server:
+    """A process that is ready inside its `with` block. It can be killed and started again."""
+
+    def __init__(self, folder, command, ready, env=None):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder = folder
+        self._command = [str(word) for word in command]
+        self._ready = ready
+        self._env = {"PATH": os.environ["PATH"], **(env or {})}
+
+    def start(self):
+        with open(self.folder / "log", "ab") as log:
+            self.process = subprocess.Popen(
+                self._command,
+                cwd=self.folder,
+                env=self._env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        try:
+            eventually(lambda: self.process.poll() is not None or self._ready(), timeout_s=180)
+            assert self.process.poll() is None, f"{self._command[0]} ended:\n{self.log()[-4000:]}"
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self, timeout_s=60):
+        """Send SIGTERM, and return the exit code."""
+        self.process.terminate()
+        return self.process.wait(timeout_s)
+
+    def log(self):
+        return (self.folder / "log").read_text(errors="replace")
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+def _write(path, config):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(yaml.safe_dump(config))
+    return path
+
+
+class _OtlpPorts:
+    def _pick_otlp_ports(self):
+        """Choose the ports, and return the receiver's configuration."""
+        self.grpc_port, self.http_port = free_port(), free_port()
+        self.grpc_endpoint = f"http://127.0.0.1:{self.grpc_port}"
+        self.http_endpoint = f"http://127.0.0.1:{self.http_port}"
+        return {
+            "protocols": {
+                "grpc": {"endpoint": f"127.0.0.1:{self.grpc_port}"},
+                "http": {"endpoint": f"127.0.0.1:{self.http_port}"},
+            }
+        }
+
+
+class Jaeger(Server, _OtlpPorts):
+    """Jaeger in memory. Traces are as its UI gets them, with times in microseconds."""
+
+    def __init__(self, folder):
+        query_port = free_port()
+        self.query_url = f"http://127.0.0.1:{query_port}"
+        config = {
+            "extensions": {
+                "jaeger_storage": {"backends": {"memory": {"memory": {"max_traces": 100_000}}}},
+                "jaeger_query": {
+                    "storage": {"traces": "memory"},
+                    "http": {"endpoint": f"127.0.0.1:{query_port}"},
+                    "grpc": {"endpoint": f"127.0.0.1:{free_port()}"},
+                },
+            },
+            "receivers": {"otlp": self._pick_otlp_ports()},
+            "exporters": {"jaeger_storage_exporter": {"trace_storage": "memory"}},
+            "service": {
+                "extensions": ["jaeger_storage", "jaeger_query"],
+                "pipelines": {
+                    "traces": {"receivers": ["otlp"], "exporters": ["jaeger_storage_exporter"]}
+                },
+                "telemetry": {"metrics": {"level": "none"}},
+            },
+        }
+        super().__init__(
+            folder,
+            [program("jaeger"), "--config", _write(folder / "jaeger.yaml", config)],
+            lambda: all(map(listens, (query_port, self.grpc_port, self.http_port))),
+            env={"OTEL_TRACES_SAMPLER": "always_off"},  # or it traces its own queries
+        )
+
+    def traces(self, service, **search):
+        """A service's traces of any age. `search` may hold `operation`, `tags`, `minDuration`."""
+        if "tags" in search:
+            search["tags"] = json.dumps(search["tags"])
+        query = {"start": 1, "end": int(time.time() + 86_400) * 10**6, "limit": 10_000, **search}
+        reply = get(f"{self.query_url}/api/traces", service=service, **query)
+        return json.loads(reply)["data"] or []
+
+    def trace(self, trace_id):
+        """The trace with this id (bytes or hex), or None."""
+        name = trace_id.hex() if isinstance(trace_id, bytes) else trace_id
+        try:
+            return json.loads(get(f"{self.query_url}/api/traces/{name}"))["data"][0]
+        except urllib.error.HTTPError as error:
+            if error.code == 404:
+                return None
+            raise
+
+
+def tags(span):
+    """The attributes of one of Jaeger's spans or processes."""
+    return {tag["key"]: tag["value"] for tag in span["tags"]}
+
+
+def parent_of(span):
+    """The id of the parent of one of Jaeger's spans, or None."""
+    parents = (link["spanID"] for link in span["references"] if link["refType"] == "CHILD_OF")
+    return next(parents, None)
