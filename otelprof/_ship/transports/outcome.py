@@ -1,0 +1,42 @@
+"""What every transport offers the courier."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from otelprof._ship.request import Request
+
+
+class Accepted(Struct, frozen=True):
+    """The receiver took the request, but for `rejected` of its spans."""
+
+    rejected: int = 0
+    problem: str | None = None
+
+
+class Retry(Struct, frozen=True):
+    """Keep the data. `after_s` is how long the receiver asked us to stay away."""
+
+    problem: str
+    after_s: float = 0.0
+
+
+class TooLarge(Struct, frozen=True):
+    problem: str
+
+
+class Refused(Struct, frozen=True):
+    """The protocol forbids sending this request again."""
+
+    problem: str
+    # The receiver does not take this signal at all.
+    unsupported: bool = False
+
+
+Outcome = Accepted | Retry | TooLarge | Refused
+
+
+class Transport(Protocol):
+    def send(self, request: Request) -> Outcome: ...
+
+    def close(self) -> None: ...
