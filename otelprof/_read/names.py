@@ -22,6 +22,10 @@ def clean_text(text: str) -> str:
     """Text that encodes as UTF-8 and is at most `MAX_TEXT` characters, ending in `…` if cut."""
     if len(text) > MAX_TEXT:
         text = text[: MAX_TEXT - 1] + "…"
+    return without_surrogates(text)
+
+
+def without_surrogates(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 

@@ -1,0 +1,122 @@
+"""Finding the profiles and spools among the paths that a user names."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from msgspec import Struct
+
+from otelprof._errors import InputError
+from otelprof._read.profiles import Format, NotAProfile, format_of
+
+_PROFILE_NAME = re.compile(
+    r"(?:(?:trace|profile|kineto).*\.json|\.xplane\.pb|\.prof|\.nsys-rep|\.qdrep)(?:\.gz|\.zst)?\Z",
+    re.IGNORECASE,
+)
+# Such a file may be a sound one of some other kind. If it is not, it may have been a profile.
+_DATA_NAME = re.compile(r"\.(?:json|sqlite)(?:\.gz|\.zst)?\Z", re.IGNORECASE)
+_SOUND = re.compile(r"holds no trace events|holds OTLP JSON|is an SQLite database")
+_XLA_JSON = re.compile(r"(.*)\.trace\.json(?:\.gz)?|perfetto_trace\.json\.gz")
+
+
+class Found(Struct):
+    files: list[Path] = []
+    spools: list[Path] = []
+    # One line each, naming the file and the cause.
+    errors: list[str] = []
+
+
+def find_profiles(paths: Iterable[str | os.PathLike[str]]) -> Found:
+    """Each profile and spool once, in order of name. A named file is taken whatever it holds."""
+    search = _Search()
+    for path in map(Path, paths):
+        try:
+            if path.is_dir():
+                search.tree(path)
+            elif search.is_new(path):
+                search.found.files.append(path)
+        except OSError as error:
+            search.unreadable(path, error)
+    return search.found
+
+
+class _Search:
+    def __init__(self) -> None:
+        self.found = Found()
+        self._seen: set[tuple[int, int]] = set()
+        self._repeats = 0
+
+    def is_new(self, path: Path) -> bool:
+        """Links may lead to a file twice, or round in a circle."""
+        status = path.stat()
+        identity = status.st_dev, status.st_ino
+        new = identity not in self._seen
+        self._seen.add(identity)
+        self._repeats += not new
+        return new
+
+    def unreadable(self, path: Path, error: OSError) -> None:
+        missing = isinstance(error, FileNotFoundError)
+        cause = "no such file or folder" if missing else f"it cannot be read ({error.strerror})"
+        self.found.errors.append(f"{path}: {cause}")
+
+    def tree(self, top: Path) -> None:
+        before = self._progress()
+        folders = [top]
+        while folders:
+            folder = folders.pop()
+            try:
+                if not self.is_new(folder):
+                    continue
+                if (folder / "spool.json").is_file():
+                    self.found.spools.append(folder)
+                    continue
+                entries = sorted(folder.iterdir(), key=_natural)
+            except OSError as error:
+                self.unreadable(folder, error)
+                continue
+            inner = dict.fromkeys(filter(os.path.isdir, entries))
+            folders += reversed(inner)
+            self._files([entry for entry in entries if entry not in inner])
+        if self._progress() == before:
+            self.found.errors.append(f"{top}: there are no profiles in this folder")
+
+    def _progress(self) -> int:
+        found = self.found
+        return len(found.files) + len(found.spools) + len(found.errors) + self._repeats
+
+    def _files(self, paths: list[Path]) -> None:
+        formats = {path: form for path in paths if (form := self._format(path))}
+        xplanes = {path.name for path, form in formats.items() if form == "xplane"}
+        for path, form in formats.items():
+            if form == "trace_events" and (copy := _XLA_JSON.fullmatch(path.name)):
+                twins = {f"{copy[1]}.xplane.pb", f"{copy[1]}.xplane.pb.gz"} if copy[1] else xplanes
+                if twins & xplanes:
+                    continue
+            try:
+                if self.is_new(path):
+                    self.found.files.append(path)
+            except OSError as error:
+                self.unreadable(path, error)
+
+    def _format(self, path: Path) -> Format | None:
+        named = _PROFILE_NAME.search(path.name) is not None
+        # macOS leaves a `._name` beside each file that it copies.
+        if path.name.startswith("._"):
+            return None
+        if path.suffix in (".nsys-rep", ".qdrep") and os.path.exists(path.with_suffix(".sqlite")):
+            return None
+        try:
+            return format_of(path, thorough=named)
+        except InputError as error:
+            sound = isinstance(error, NotAProfile) and _SOUND.search(str(error))
+            if (named or _DATA_NAME.search(path.name)) and not sound:
+                self.found.errors.append(str(error))
+            return None
+
+
+def _natural(path: Path) -> tuple[list[str], str]:
+    """So that rank 2 comes before rank 10."""
+    parts = re.split(r"([0-9]+)", path.name)
+    return [part.zfill(24) if index % 2 else part for index, part in enumerate(parts)], path.name

@@ -1,0 +1,273 @@
+"""Turning events into slices and marks. `add` runs once an event, so it does as little as it can."""
+
+from array import array
+from collections import defaultdict
+from operator import itemgetter
+
+import msgspec
+from msgspec import Raw
+
+from otelprof import _attributes as names
+from otelprof._model import Attributes, Detail, Kind, Lane, Mark, Site, Slice, Timeline
+from otelprof._read.anchor import last_ns
+from otelprof._read.event_lanes import Lanes, Place
+from otelprof._read.event_sites import Describer, kind_of, launch_family
+from otelprof._read.event_stream import ABSENT, Event, text_of
+from otelprof._read.event_times import YEAR_NS, nanoseconds
+from otelprof._read.fields import whole
+
+# Arrows between slices. Kineto's only repeat the correlation ids.
+_FLOWS = frozenset("stf")
+_BEGINS, _ENDS, _ASYNC = frozenset("BbS"), frozenset("EeF"), frozenset("bSeFnTp")
+_WORK = ("kernel", "memcpy", "memset")
+_COPIES = "gpu_user_annotation"
+_DEVICE_CATEGORIES = {_COPIES, "cuda_sync", "cuda_event", "mtia_ccp_events", "cuda_profiler_range"}
+_WRAPPER_MARKS = ("Iteration Start: ", "Record Window End")
+_LONGEST_US = YEAR_NS / 1000
+_CACHE_BYTES = 24 << 20
+# Above any correlation id.
+_OP_FLOWS = 1 << 62
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.slices: list[Slice] = []
+        self.marks: list[Mark] = []
+        self.lanes = Lanes()
+        self.kinds: dict[str, Kind] = {}
+        self.flops: list[tuple[Site, int]] = []
+        self.collectives: list[Site] = []
+        self.timeless = 0
+        self.bad_durations = 0
+        self.stray_ends = 0
+        self.unfinished: list[Slice] = []
+        self._describer = Describer()
+        self._sites: dict[bytes, Site] = {}
+        self._mark_sites: dict[bytes, tuple[str, Lane, Attributes]] = {}
+        self._cached_bytes = 0
+        self._sequences: dict[int, Detail] = {}
+        self._copies: list[Slice] = []
+        self._edges: dict[Lane, list[tuple[int, bool, Site]]] = defaultdict(list)
+        # Ops and device work with their `External id`s, which arrays hold in a fifth of the memory.
+        self._ops: list[Slice] = []
+        self._op_ids = array("q")
+        self._work: list[Slice] = []
+        self._work_ids = array("q")
+
+    def add(self, events: list[Event]) -> None:
+        keep, kinds, sites, sequences = self.slices.append, self.kinds, self._sites, self._sequences
+        for event in events:
+            if event.ph != "X":
+                if event.ph not in _FLOWS:
+                    self._add_other(event)
+                continue
+            written = bytes(event.ts)
+            try:
+                if written[-4:-3] == b".":
+                    start = int(written.replace(b".", b""))
+                else:
+                    start = int(written) * 1000
+            except ValueError:
+                if (exact := nanoseconds(written)) is None:
+                    self.timeless += 1
+                    continue
+                start = exact
+            duration = event.dur
+            if 0.0 <= duration < _LONGEST_US:
+                end = start + (duration * 1000.0).__round__()
+            else:
+                end = start
+                self.bad_durations += 1
+
+            # Take out what differs from call to call. The rest, as bytes, finds the site.
+            category, args = event.cat, event.args
+            kind = kinds.get(category) or self._learn(category)
+            pop = args.pop
+            external = sequence = correlation = None
+            if kind == "op" or kind == "range":
+                external = pop("External id", None)
+                sequence = pop("Sequence number", None)
+                pop("Ev Idx", None)
+                pop("Record function id", None)
+                pop("Fwd thread id", None)
+            elif kind == "python":
+                pop("Ev Idx", None)
+                pop("Python id", None)
+                pop("Python parent id", None)
+                pop("Python module id", None)
+            elif kind != "other" or "correlation" in args or "External id" in args:
+                external = pop("External id", None) or pop("external id", None)
+                correlation = pop("correlation", None)
+                pop("external ts", None)
+                pop("memory bandwidth (GB/s)", None)
+            key = _encode((event.name, category, event.pid, event.tid, args))
+            site = sites.get(key)
+            if site is None:
+                if category == "Trace" and text_of(event.pid) in ("Spans", "Traces"):
+                    continue  # It wraps the recording, and is not work.
+                site = sites[self._remember(key)] = self._site(event, kind)
+
+            item = Slice(site, start, end)
+            try:
+                if correlation is not None:
+                    if kind == "launch":
+                        item.flow = int(correlation)
+                    else:
+                        item.cause = int(correlation)
+                        self._work_ids.append(int(external or 0))
+                        self._work.append(item)
+                elif category == _COPIES:
+                    self._copies.append(item)
+                    continue
+                elif external is not None and kind != "launch":
+                    if kind in _WORK:
+                        self._work_ids.append(int(external))
+                        self._work.append(item)
+                    else:
+                        self._op_ids.append(int(external))
+                        self._ops.append(item)
+                if sequence is not None:
+                    number = int(sequence)
+                    item.detail = sequences.get(number) or self._sequence(number)
+            except (ValueError, OverflowError):
+                pass  # An id that is no number links nothing.
+            keep(item)
+
+    def finish_pairs(self) -> None:
+        """Make a slice of each begin and its end."""
+        merged: dict[tuple[Site, Site], Site] = {}
+        for lane, edges in self._edges.items():
+            by_name = bool(self.lanes.places[lane].track)
+            stack: list[tuple[int, Site]] = []
+            for time_ns, begins, site in sorted(edges, key=itemgetter(0)):
+                if begins:
+                    stack.append((time_ns, site))
+                elif not stack:
+                    self.stray_ends += 1
+                else:
+                    start_ns, opened = stack.pop(_index_of(site, stack) if by_name else -1)
+                    if (opened, site) not in merged:
+                        both = dict(opened.attributes + site.attributes)
+                        merged[opened, site] = Site(
+                            opened.name, opened.kind, lane, tuple(both.items())
+                        )
+                    if time_ns - start_ns > YEAR_NS:
+                        self.bad_durations += 1
+                        time_ns = start_ns
+                    self.slices.append(Slice(merged[opened, site], start_ns, time_ns))
+            self.unfinished += [Slice(site, start_ns, start_ns) for start_ns, site in stack]
+        self.slices += self.unfinished
+        self._edges.clear()
+
+    def end_unfinished(self, timeline: Timeline) -> None:
+        end_ns = last_ns(timeline) if self.unfinished else None
+        detail = Detail(((names.UNFINISHED, True),))
+        for item in self.unfinished:
+            item.end_ns, item.detail = max(item.start_ns, end_ns or 0), detail
+
+    def finish_links(self) -> None:
+        """Tie work that has no launch to its op, and keep the device's copies of lost ranges."""
+        launched = {item.flow for item in self.slices if item.flow} if self._work else set()
+        pairs = list(zip(self._work, self._work_ids, strict=True)) if self._work else []
+        # Some versions merely repeat the correlation id, which would name an unrelated op.
+        if any(number and number != item.cause for item, number in pairs):
+            orphans = [pair for pair in pairs if pair[1] and pair[0].cause not in launched]
+            wanted = {number for _, number in orphans}
+            found = zip(self._op_ids, self._ops, strict=True) if wanted else ()
+            ops = {number: op for number, op in found if number in wanted}
+            for item, number in orphans:
+                if (op := ops.get(number)) and op.start_ns <= item.start_ns:
+                    item.cause = op.flow = _OP_FLOWS + number % _OP_FLOWS
+        if self._copies:
+            on_host = {item.site.name for item in self.slices if item.site.kind != "other"}
+            self.slices += [item for item in self._copies if item.site.name not in on_host]
+
+    def _add_other(self, event: Event) -> None:
+        phase = event.ph
+        if phase == "M":
+            self.lanes.add_metadata(event)
+        elif (time_ns := nanoseconds(bytes(event.ts))) is None:
+            self.timeless += event != Event()  # JAX ends its array with `{}`.
+        elif phase in _BEGINS or phase in _ENDS:
+            key = _encode((event.name, event.cat, _place(event), event.args))
+            kind = self.kinds.get(event.cat) or self._learn(event.cat)
+            site = self._sites.get(key)
+            if site is None:
+                site = self._sites[self._remember(key)] = self._site(event, kind)
+            self._edges[site.lane].append((time_ns, phase in _BEGINS, site))
+        elif event.dur:
+            event.ph = "X"
+            self.add([event])
+        else:
+            self._add_mark(event, time_ns)
+
+    def _add_mark(self, event: Event, time_ns: int) -> None:
+        if event.args.pop("Ev Idx", None) is not None or "Device Type" in event.args:
+            event.args.pop("Addr", None)
+        key = _encode(
+            (event.name, event.cat, event.pid, event.tid, event.id, event.id2, event.args)
+        )
+        known = self._mark_sites.get(key)
+        if known is None:
+            name, place = text_of(event.name), _place(event)
+            if name.startswith(_WRAPPER_MARKS) and whole(place.pid) is None:
+                return
+            name, attributes = self._describer.mark(name, event.cat, event.args)
+            known = self._mark_sites[self._remember(key)] = name, self.lanes.at(place), attributes
+        self.marks.append(Mark(known[0], time_ns, known[1], known[2]))
+
+    def _learn(self, category: str) -> Kind:
+        self.lanes.family = launch_family(category) or self.lanes.family
+        kind = self.kinds[category] = kind_of(category)
+        return kind
+
+    def _remember(self, key: bytes) -> bytes:
+        """Bound the caches, as in some files no two events are alike."""
+        self._cached_bytes += len(key) + 100
+        if self._cached_bytes > _CACHE_BYTES:
+            self._cached_bytes = 0
+            self._sites.clear()
+            self._mark_sites.clear()
+        return key
+
+    def _sequence(self, number: int) -> Detail | None:
+        if whole(number) is None:
+            return None
+        if len(self._sequences) > 20_000:
+            self._sequences.clear()
+        detail = self._sequences[number] = Detail(((names.SEQUENCE, number),))
+        return detail
+
+    def _site(self, event: Event, kind: Kind) -> Site:
+        args = event.args
+        on_stream = "stream" in args and "device" in args
+        on_device = event.cat in _DEVICE_CATEGORIES or (
+            kind in _WORK or (kind == "other" and on_stream)
+        )
+        place = _place(event)._replace(on_device=on_device)
+        if kind != "other" and not on_device:
+            self.lanes.hosts[place.pid] = None
+        name, kind, attributes, flops = self._describer.slice(
+            text_of(event.name), event.cat, kind, args, on_device
+        )
+        site = Site(name, kind, self.lanes.at(place), attributes)
+        if flops:
+            self.flops.append((site, flops))
+        if any(key == names.COLLECTIVE_NAME for key, _ in attributes):
+            self.collectives.append(site)
+        return site
+
+
+def _place(event: Event) -> Place:
+    if event.ph not in _ASYNC:
+        return Place(text_of(event.pid), text_of(event.tid))
+    ident: Raw = event.id if event.id != ABSENT else event.id2
+    return Place(text_of(event.pid), "", track=f"{text_of(ident).replace(' ', '')} {event.cat}")
+
+
+def _index_of(end: Site, stack: list[tuple[int, Site]]) -> int:
+    """Which open operation an asynchronous end closes: the latest of its name, else the latest."""
+    recent = range(-1, -min(len(stack), 64) - 1, -1)
+    return next((index for index in recent if stack[index][1].name == end.name), -1)

@@ -1,0 +1,268 @@
+"""The events of a Trace Event file, a chunk at a time, however it is laid out or damaged.
+
+A chunk is cut between two events and decoded in one call. If that fails, its events are decoded
+one by one, and only those that fail again go to the lenient parser.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from otelprof._errors import InputError
+from otelprof._read.lenient_json import MAX_DEPTH, Malformed, Parser, TooDeep, Unfinished
+from otelprof._read.source import Source
+
+# Small enough for a chunk's events to stay in the processor's cache.
+CHUNK_BYTES = 128 << 10
+# For one event, and for what stands before or after the array of events.
+MAX_PART_BYTES = 32 << 20
+
+BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+ABSENT = Raw(b"null")
+_EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
+# Cannot match inside a valid string, whose quotes are escaped. Can match inside an event's args.
+_BOUNDARY = re.compile(rb'\}(?=\s*,?\s*\{\s*"\w{1,40}"\s*:)')
+_GAP = re.compile(rb"[\s,\0]*")
+_FAULTS = (ValueError, RecursionError, msgspec.DecodeError)
+
+
+class Event(Struct, gc=False, forbid_unknown_fields=True):
+    """`Raw` fields are never decoded for an event that is like one seen before."""
+
+    ph: str = ""
+    cat: str = ""
+    name: Raw = ABSENT
+    pid: Raw = ABSENT
+    tid: Raw = ABSENT
+    ts: Raw = ABSENT
+    dur: float = 0.0
+    args: dict[str, Raw] = {}
+    id: Raw = ABSENT
+    id2: Raw = ABSENT
+    # Known, and of no use in a span.
+    bp: Raw = ABSENT
+    s: Raw = ABSENT
+    tts: Raw = ABSENT
+    tdur: Raw = ABSENT
+    cname: Raw = ABSENT
+
+
+_decode_events = msgspec.json.Decoder(list[Event]).decode
+_decode_event = msgspec.json.Decoder(Event).decode
+_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+_encode = msgspec.json.Encoder().encode
+
+
+class EventStream:
+    """Iterate for batches of events. `header` holds the other top-level fields once that is over."""
+
+    def __init__(self, source: Source) -> None:
+        self.header: dict[str, Raw] = {}
+        self.repaired = 0
+        self.unreadable = 0
+        self.too_deep = 0
+        self.cut_short = False
+        self.header_damaged = False
+        self._source = source
+        self._data = source.read(CHUNK_BYTES).removeprefix(BYTE_ORDER_MARK)
+        self._position = 0
+        self._ended = False
+        while not self._data.strip() and self._read_more():
+            pass
+        self._data = self._data.lstrip()
+        self._bare = self._data.startswith(b"[")
+        self._position = 1 if self._bare else self._read_header()
+
+    def __iter__(self) -> Iterator[list[Event]]:
+        while True:
+            self._skip_gap()
+            if self._data[self._position : self._position + 1] == b"]":
+                self._read_trailer()
+                return
+            cut = self._last_boundary()
+            if not cut and self._read_more():
+                continue
+            if self._position == len(self._data):
+                self.cut_short |= not self._bare  # The format lets a bare array stay open.
+                return
+            try:
+                chunk = memoryview(self._data)[self._position : cut]
+                events = _decode_events(b"".join((b"[", chunk, b"]")))
+            except _FAULTS:
+                events = []
+            if events:
+                self._position = cut
+                self._read_more()
+                yield events
+            else:
+                yield self._one_by_one(cut or len(self._data))
+
+    def _read_more(self) -> bool:
+        """Forget what was consumed and add a chunk, or as much again as is held."""
+        held = len(self._data) - self._position
+        if held > MAX_PART_BYTES:
+            raise InputError(
+                f"{self._source.path}: it has no trace event within {MAX_PART_BYTES >> 20} MiB, "
+                "the limit for an event or a header"
+            )
+        more = b"" if self._ended else self._source.read(max(held, CHUNK_BYTES))
+        self._ended = not more
+        if more:
+            self._data = self._data[self._position :] + more
+            self._position = 0
+        return bool(more)
+
+    def _skip_gap(self) -> None:
+        if gap := _GAP.match(self._data, self._position):
+            self._position = gap.end()
+
+    def _last_boundary(self) -> int:
+        for start in (max(len(self._data) - 2048, self._position), self._position):
+            if ends := [match.end() for match in _BOUNDARY.finditer(self._data, start)]:
+                return ends[-1]
+        return 0
+
+    def _next_boundary(self, start: int) -> int:
+        match = _BOUNDARY.search(self._data, start)
+        return match.end() if match else len(self._data)
+
+    def _one_by_one(self, cut: int) -> list[Event]:
+        events: list[Event] = []
+        data, end = self._data, 0
+        while self._data is data and len(events) < 4096:
+            self._skip_gap()
+            start = self._position
+            if start >= cut or data[start] == ord("]"):
+                break
+            if end <= start:
+                end = self._next_boundary(start)
+            piece = memoryview(data)[start:end]
+            try:
+                events.append(_decode_event(piece))
+                self._position = end
+            except _FAULTS:
+                try:
+                    fields = _decode_fields(piece)
+                    self._position = end
+                except _FAULTS:
+                    fields = self._salvage(end)
+                if fields:
+                    try:
+                        events.append(_tidy(fields))
+                    except _FAULTS:
+                        self.unreadable += 1
+        return events
+
+    def _salvage(self, boundary: int) -> dict[str, Raw]:
+        """The fields of the event at hand. None if it is lost, or if more had to be read first."""
+        start, end, size = self._position, boundary, len(self._data)
+        while True:
+            parser = Parser(self._data, start, end)
+            try:
+                value = parser.event()
+                break
+            except Malformed as error:
+                if isinstance(error, TooDeep):
+                    self.too_deep += 1
+                elif isinstance(error, Unfinished) and end < size:
+                    end = self._next_boundary(min(2 * end - start, size))
+                    continue
+                elif end == size and size - start < MAX_PART_BYTES // 8 and self._read_more():
+                    return {}
+                else:
+                    self.unreadable += 1
+                    self.cut_short |= boundary == size
+                self._position = boundary
+                return {}
+        self._position = max(parser.position, start + 1)
+        if not isinstance(value, dict):
+            self.unreadable += 1
+            return {}
+        self.repaired += parser.repaired
+        return {key: Raw(_encode(item)) for key, item in value.items()}
+
+    def _read_header(self) -> int:
+        while not (key := _EVENTS_KEY.search(self._data)):
+            if not self._read_more():
+                cause = self._source.damage or "it is cut short or is other JSON"
+                raise InputError(f"{self._source.path}: it has no traceEvents array: {cause}")
+        self._add_to_header(self._data[: key.start()] + b'"":0}')
+        return key.end()
+
+    def _read_trailer(self) -> None:
+        trailer = self._data[self._position + 1 :] + self._source.read(MAX_PART_BYTES)
+        if self._bare:
+            self.header_damaged |= bool(trailer.strip(b" \t\r\n\0,"))
+        else:
+            self._add_to_header(b'{"":0' + trailer)
+
+    def _add_to_header(self, text: bytes) -> None:
+        try:
+            self.header |= _decode_fields(text)
+        except _FAULTS:
+            found: dict[str, Any] = {}
+            parser = Parser(text, 0, len(text))
+            try:
+                parser.members(found)
+            except Malformed:
+                self.header_damaged = True
+                if isinstance(last := next(reversed(found.values()), None), Raw) and (
+                    text.endswith(bytes(last))
+                ):
+                    found.popitem()  # A number that the file ends in may lack digits.
+            self.header |= {key: Raw(_encode(value)) for key, value in found.items()}
+        self.header.pop("", None)
+
+
+def _tidy(fields: dict[str, Raw]) -> Event:
+    """An event from fields of unexpected names or types. What has no place goes into its args."""
+    args: dict[str, Raw] = {}
+    if (given := fields.pop("args", ABSENT)) != ABSENT:
+        try:
+            args = _decode_fields(given)
+        except msgspec.ValidationError:
+            args = {"args": given}
+        except UnicodeError:
+            args = {key: Raw(_encode(item)) for key, item in _lenient(given).items()}
+    event = Event(args=args)
+    for key, raw in fields.items():
+        if key in ("ph", "cat"):
+            setattr(event, key, text_of(raw))
+        elif key == "dur":
+            try:
+                event.dur = float(text_of(raw) or 0)
+            except ValueError:
+                event.dur = float("nan")
+        elif key in Event.__struct_fields__:
+            setattr(event, key, raw)
+        else:
+            args.setdefault(key, raw)
+    return event
+
+
+def _lenient(raw: Raw) -> Any:
+    with suppress(Malformed):
+        return Parser(bytes(raw), 0, len(raw)).event()
+    raise ValueError(f"nested past {MAX_DEPTH} levels")
+
+
+def value_of(raw: Raw) -> Any:
+    """A field's value. One that Python cannot hold, such as 1e999, comes back as its text."""
+    try:
+        return msgspec.json.decode(raw)
+    except UnicodeError:
+        return value_of(Raw(bytes(raw).decode(errors="replace")))
+    except _FAULTS:
+        return bytes(raw).decode(errors="replace")
+
+
+def text_of(raw: Raw) -> str:
+    """A string field's value, or any other field as it was written."""
+    if raw == ABSENT:
+        return ""
+    written = bytes(raw)
+    return str(value_of(raw)) if written.startswith(b'"') else written.decode(errors="replace")

@@ -1,0 +1,45 @@
+"""A profile's own fields as attribute values."""
+
+import math
+from typing import Any
+
+import msgspec
+
+from otelprof._model import Scalar, Value
+from otelprof._read.names import clean_text
+
+_MAX_ITEMS = 1024
+
+
+def attribute_value(value: Any) -> Value:
+    """A scalar, a tuple of scalars of one type, or else JSON text."""
+    if isinstance(value, list) and len(value) <= _MAX_ITEMS:
+        items = tuple(map(_scalar, value))
+        types = set(map(type, items))
+        if len(types) <= 1 and types == set(map(type, value)):
+            return items
+    return _scalar(value)
+
+
+def whole(value: Any) -> int | None:
+    """A 64-bit integer, however it was written."""
+    if isinstance(value, str) and len(value) <= 20 and value.removeprefix("-").isdecimal():
+        value = int(value)
+    return value if type(value) is int and -(2**63) <= value < 2**63 else None
+
+
+def json_text(value: Any) -> str:
+    try:
+        return clean_text(msgspec.json.encode(value).decode())
+    except RecursionError:
+        return "…"
+
+
+def _scalar(value: Any) -> Scalar:
+    if isinstance(value, str):
+        return clean_text(value)
+    if isinstance(value, bool) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if isinstance(value, int) and whole(value) is not None:
+        return value
+    return json_text(value)
