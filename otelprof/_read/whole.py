@@ -1,0 +1,26 @@
+"""All of a binary profile at once, for the formats that cannot be streamed."""
+
+import io
+from pathlib import Path
+from typing import IO
+
+from otelprof._errors import InputError
+from otelprof._read.source import MAX_BYTES, Source, open_source
+
+
+def read_whole(path: Path, max_bytes: int) -> tuple[bytes, list[str]]:
+    """The content, and a sentence if some of it was lost."""
+    content = io.BytesIO()
+    with open_source(path) as source:
+        problems = copy_whole(source, content, max_bytes)
+    return content.getvalue(), problems
+
+
+def copy_whole(source: Source, target: IO[bytes], max_bytes: int = MAX_BYTES) -> list[str]:
+    size = 0 if source.compressed else source.path.stat().st_size
+    while size <= max_bytes and (chunk := source.read(1 << 20)):
+        target.write(chunk)
+        size = max(size, target.tell())
+    if size > max_bytes:
+        raise InputError(f"{source.path}: it passes its format's limit of {max_bytes >> 20} MiB")
+    return [source.damage] if source.damage else []
