@@ -115,7 +115,7 @@ def _setting(default: Any, parse: Callable[[Any], Any], doc: str, secret: bool =
 class Settings:
     """Checked values. Where a delivery setting is `None`, the `OTEL_*` variables decide."""
 
-    endpoint: str | None = _setting(None, _text, "The OTLP receiver's URL.")
+    endpoint: str | None = _setting(None, _text, "The OTLP receiver's URL.", secret=True)
     protocol: str | None = _setting(
         None,
         _choice("grpc", "http/protobuf", "http"),
@@ -131,6 +131,9 @@ class Settings:
         None, _text, "The service's name. By default OTEL_SERVICE_NAME, else otelprof."
     )
     run_id: str | None = _setting(None, _text, "Names the run. By default the launcher's id.")
+    run_attempt: int | None = _setting(
+        None, _whole(0), "How often the run has been restarted. By default the launcher's count."
+    )
     role: str | None = _setting(
         None, _text, "This rank's role, such as a pipeline stage. Ranks are compared within a role."
     )
@@ -183,6 +186,7 @@ class Options(TypedDict, total=False):
     exporter: str | None
     service_name: str | None
     run_id: str | None
+    run_attempt: int | None
     role: str | None
     start_step: int
     ranks_per_trace: int

@@ -1,0 +1,44 @@
+"""What is recording in this process right now."""
+
+import os
+from typing import TYPE_CHECKING
+
+from otelprof._record import journal as journals
+from otelprof._record.journal import Journal
+
+if TYPE_CHECKING:
+    from otelprof._record.bridge import Bridge
+    from otelprof._record.session import Session
+
+
+class Current:
+    __slots__ = ("bridge", "journal", "session", "shadowed")
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.journal: Journal | None = None
+        self.session: Session | None = None
+        # Set while a framework's profiler records.
+        self.bridge: Bridge | None = None
+        # Profilers nest: the newest takes the ranges, and hands them back when it stops.
+        self.shadowed: list[tuple[Journal, Session | None]] = []
+
+    def push(self, journal: Journal, session: "Session | None") -> None:
+        with journals.lock:
+            if self.journal is not None:
+                self.shadowed.append((self.journal, self.session))
+            self.journal, self.session = journal, session
+
+    def pop(self, journal: Journal) -> None:
+        with journals.lock:
+            self.shadowed = [entry for entry in self.shadowed if entry[0] is not journal]
+            if self.journal is journal:
+                self.journal, self.session = self.shadowed.pop() if self.shadowed else (None, None)
+
+
+current = Current()
+
+# A forked child shares the mapping but not the position in it, so it must never write.
+os.register_at_fork(after_in_child=current.clear)

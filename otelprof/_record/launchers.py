@@ -1,0 +1,87 @@
+"""Rank, run and attempt, as launchers put them in the environment."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Launch(NamedTuple):
+    # The variable that gave the rank, or `None` for a process that was started alone.
+    source: str | None = None
+    rank: int = 0
+    local_rank: int | None = None
+    world_size: int | None = None
+    run_id: str | None = None
+    attempt: int = 0
+    # Sets this launch apart from others with its run id, where the launcher shows that.
+    nonce: str = ""
+
+
+# The innermost launcher first: workers inherit one SLURM_PROCID from `srun torchrun`.
+_RANK_VARIABLES = (
+    ("RANK", "LOCAL_RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "MPI_LOCALRANKID", "PMI_SIZE"),
+    ("JAX_PROCESS_ID", "", "JAX_NUM_PROCESSES"),
+    ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS"),
+    ("PET_NODE_RANK", "", "PET_NNODES"),
+    ("JOB_COMPLETION_INDEX", "", "WORLD_SIZE"),
+)
+_RUN_VARIABLES = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "TRAINING_JOB_NAME", "PMIX_NAMESPACE")
+
+
+def _count(environ: Mapping[str, str], name: str) -> int | None:
+    value = environ.get(name, "").strip()
+    return int(value) if value.isdecimal() and len(value) < 10 else None
+
+
+def _place(environ: Mapping[str, str]) -> Launch:
+    for rank_name, local_name, size_name in _RANK_VARIABLES:
+        rank = _count(environ, rank_name)
+        if rank is not None:
+            size = _count(environ, size_name)
+            return Launch(rank_name, rank, _count(environ, local_name), size or None)
+    try:
+        hosts = json.loads(environ["SM_HOSTS"])
+        return Launch("SM_CURRENT_HOST", hosts.index(environ["SM_CURRENT_HOST"]), None, len(hosts))
+    except (KeyError, ValueError, AttributeError):
+        return Launch()
+
+
+def _local_rank(launch: Launch, environ: Mapping[str, str]) -> int | None:
+    if launch.local_rank is None and launch.source == "PMI_RANK":
+        return _count(environ, "SLURM_LOCALID")
+    # torchrun's --virtual-local-rank makes every LOCAL_RANK 0.
+    per_node = _count(environ, "LOCAL_WORLD_SIZE")
+    if launch.source == "RANK" and launch.local_rank == 0 and per_node and launch.world_size:
+        nodes = _count(environ, "GROUP_WORLD_SIZE") or launch.world_size // per_node
+        if nodes * per_node == launch.world_size:
+            return launch.rank % per_node
+    return launch.local_rank
+
+
+def _nonce(launch: Launch, environ: Mapping[str, str]) -> str:
+    restarts = environ.get("SLURM_RESTART_COUNT", "")
+    if launch.source in ("SLURM_PROCID", "PMI_RANK") and "SLURM_STEP_ID" in environ:
+        return f"{restarts}.{environ['SLURM_STEP_ID']}"
+    error_file = environ.get("TORCHELASTIC_ERROR_FILE")
+    if error_file and _count(environ, "LOCAL_WORLD_SIZE") == launch.world_size:
+        # On one node, torchrun's <launch>/<attempt>/<local rank>/error.json names the launch.
+        return os.path.dirname(os.path.dirname(error_file))
+    return restarts
+
+
+def detect_launch(environ: Mapping[str, str] = os.environ) -> Launch:
+    launch = _place(environ)
+    if launch.source == "SLURM_PROCID" and launch.world_size is None and launch.rank == 0:
+        launch = launch._replace(world_size=1)  # A batch script's own process.
+    run_ids = (environ.get(name, "").strip() for name in _RUN_VARIABLES)
+    restarts = (_count(environ, f"{name}_RESTART_COUNT") for name in ("TORCHELASTIC", "SLURM"))
+    return launch._replace(
+        local_rank=_local_rank(launch, environ),
+        # torchrun says "none" when it was given no --rdzv-id.
+        run_id=next((run_id for run_id in run_ids if run_id not in ("", "none")), None),
+        attempt=sum(count or 0 for count in restarts),
+        nonce=_nonce(launch, environ),
+    )

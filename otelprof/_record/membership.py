@@ -1,0 +1,121 @@
+"""Works out a process's identity, agreeing with its peers where a process group exists."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from otelprof._guard import warn_once
+from otelprof._identity import Identity
+from otelprof._record.launchers import Launch, detect_launch
+from otelprof._record.values import text
+from otelprof._settings import Settings
+from otelprof._spool.records import Identified
+
+_AGREE_TIMEOUT_S = 2.0
+_KEY = "otelprof/launch"
+
+
+class Group(NamedTuple):
+    """A framework's process group. Neither call waits for another rank."""
+
+    rank: int
+    world_size: int
+    # (key, expected, value): store the value if the key holds `expected`, where "" means absent.
+    # Returns what the key holds afterwards.
+    compare_set: Callable[[str, str, str], str]
+    # Adds one to a key and returns the sum. Only for a store that outlives a restart.
+    increment: Callable[[str], int] | None = None
+
+
+class _Agreement(Struct):
+    nonce: str
+    run_id: str | None
+    attempt: int
+    made_at: float
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        # Not from `random`, which ranks seed alike.
+        self.nonce = os.urandom(6).hex()
+        self.started_at = time.time()
+        self.asked = False
+        self.agreement: _Agreement | None = None
+        self.place: tuple[int, int] | None = None
+
+
+_process = _Process()
+os.register_at_fork(after_in_child=_process.reset)
+
+
+def _agree(group: Group, launch: Launch) -> _Agreement:
+    def propose(expected: str, attempt: int) -> tuple[str, _Agreement]:
+        mine = _Agreement(_process.nonce, launch.run_id, attempt, time.time())
+        stored = group.compare_set(_KEY, expected, msgspec.json.encode(mine).decode())
+        return stored, msgspec.json.decode(stored, type=_Agreement)
+
+    stored, agreed = propose("", launch.attempt)
+    if group.increment is None:
+        return agreed
+    # torchrun keeps its store over a restart, and counts restarts by node. So the stored value is
+    # an earlier attempt's if this rank has used it before, or if it predates a restart seen here.
+    used = group.increment(f"{_KEY}/{agreed.nonce}/{group.rank}") > 1
+    if used or (launch.attempt > agreed.attempt and agreed.made_at < _process.started_at):
+        _, agreed = propose(stored, max(launch.attempt, agreed.attempt + 1))
+        group.increment(f"{_KEY}/{agreed.nonce}/{group.rank}")
+    return agreed
+
+
+def _join(group: Group, launch: Launch) -> None:
+    """Ask the store once in this process's life, on a thread, because it may never answer."""
+    answers: list[_Agreement] = []
+
+    def ask() -> None:
+        try:
+            answers.append(_agree(group, launch))
+        except Exception as error:
+            warn_once("store", f"the process group's store failed: {error}")
+
+    _process.asked = True
+    _process.place = (group.rank, group.world_size)
+    if group.world_size > 1:
+        thread = threading.Thread(target=ask, name="otelprof-launch", daemon=True)
+        thread.start()
+        thread.join(_AGREE_TIMEOUT_S)
+        _process.agreement = answers[0] if answers else None
+
+
+def identify(settings: Settings, group: Group | None) -> Identified:
+    launch = detect_launch()
+    if group is not None and not _process.asked:
+        _join(group, launch)
+    # A group of one inside a larger launch says nothing about the launch.
+    if _process.place and (_process.place[1] > 1 or launch.source is None):
+        rank, world_size = _process.place
+        local_rank = launch.local_rank if rank == launch.rank else None
+        launch = launch._replace(
+            source="group", rank=rank, world_size=world_size, local_rank=local_rank
+        )
+    if agreed := _process.agreement:
+        run_id = agreed.run_id or agreed.nonce
+        launch = launch._replace(run_id=run_id, attempt=agreed.attempt, nonce=agreed.nonce)
+    named = settings.run_id or launch.run_id
+    alone = launch.source is None or launch.world_size == 1
+    identity = Identity(
+        run_id=text(named or _process.nonce),
+        attempt=launch.attempt if settings.run_attempt is None else settings.run_attempt,
+        launch=text(launch.nonce) if named and not alone else _process.nonce,
+        rank=launch.rank,
+        local_rank=0 if alone and launch.local_rank is None else launch.local_rank,
+        world_size=1 if alone else launch.world_size,
+        role=settings.role and text(settings.role),
+    )
+    return Identified(identity, shared=alone or bool(named))

@@ -1,0 +1,194 @@
+"""Ranges and marks. This is the hot path: a plain range allocates nothing and writes 32 bytes."""
+
+import contextlib
+from asyncio import _get_running_loop
+from collections.abc import Callable, Mapping
+from time import monotonic_ns
+from types import TracebackType
+from typing import Any, TypeVar
+
+from otelprof._guard import guard, warn_once
+from otelprof._model import Attributes, Kind
+from otelprof._record import tables
+from otelprof._record.compiling import compiling
+from otelprof._record.current import current
+from otelprof._record.decorate import decorate
+from otelprof._record.tables import lane_number, thread_lane
+from otelprof._record.values import attributes_of, describe_inputs, failure_of, text
+from otelprof._spool.records import BEGIN, END, HEAD, TYPE_BITS, Closed, Event, Label, Opened
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_pack = HEAD.pack
+_NOTHING: Any = contextlib.nullcontext()
+
+
+class Range:
+    """A context manager and decorator. It holds no state, so threads and tasks can share one."""
+
+    __slots__ = ("_begin", "_end", "_label", "_name", "_passed")
+
+    def __init__(
+        self, name: str, kind: Kind = "range", phase: str | None = None, passed: bool = True
+    ) -> None:
+        """A `passed` range also goes to the framework's profiler during a window."""
+        self._name = text(name)
+        self._passed = passed
+        label = Label(self._name, kind, phase)
+        number = tables.number_of(label)
+        self._label = number or label
+        self._begin = number << TYPE_BITS | BEGIN if number else 0
+        self._end = number << TYPE_BITS | END if number else 0
+
+    def __enter__(self) -> None:
+        journal = current.journal
+        if journal is None or compiling():
+            return
+        if current.bridge is None and self._begin and _get_running_loop() is None:
+            try:
+                journal.write(_pack(self._begin, thread_lane.number, monotonic_ns()))
+                return
+            except ValueError:
+                pass
+        self.begin()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        journal = current.journal
+        if journal is None or compiling():
+            return
+        if kind is None and current.bridge is None and self._end and _get_running_loop() is None:
+            try:
+                journal.write(_pack(self._end, thread_lane.number, monotonic_ns()))
+                return
+            except ValueError:
+                pass
+        self.end(error=error)
+
+    def __call__(self, function: _Function) -> _Function:
+        return decorate(function, self)
+
+    def begin(self, attributes: Attributes = (), lane: int = 0) -> None:
+        journal, bridge = current.journal, current.bridge
+        if journal is None:
+            return
+        with guard("recording a range"):
+            lane = lane or lane_number()
+            journal.note(Opened(self._label, lane, attributes), spans=1)
+            if bridge is not None and self._passed:
+                bridge.enter(lane, self._name)
+
+    def end(
+        self, attributes: Attributes = (), error: BaseException | None = None, lane: int = 0
+    ) -> None:
+        """End the innermost open range of this name."""
+        journal, bridge = current.journal, current.bridge
+        if journal is None:
+            return
+        with guard("recording a range"):
+            lane = lane or lane_number()
+            if bridge is not None and self._passed:
+                bridge.leave(lane, self._name)
+            ended_ns = monotonic_ns()
+            journal.note(Closed(self._label, lane, attributes, failure_of(error)), ended_ns)
+
+
+class _DescribedRange(Range):
+    """A range with attributes. It lets go of the user's tensors once they are described."""
+
+    __slots__ = ("_attributes", "_given", "_plain")
+
+    def __init__(self, plain: Range, inputs: object, attributes: object) -> None:
+        self._plain = plain
+        self._attributes: Attributes = ()
+        self._given: tuple[object, object] | None = (inputs, attributes)
+        if current.journal is not None:
+            self._describe()
+
+    def _describe(self) -> None:
+        given = self._given
+        if given is not None:
+            self._attributes, self._given = describe(*given), None
+
+    def __enter__(self) -> None:
+        if compiling():
+            return
+        if current.journal is not None:
+            self._describe()
+            self._plain.begin(self._attributes)
+        elif self._given is not None:
+            self._given = (None, self._given[1])
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._plain.__exit__(kind, error, traceback)
+
+    def __call__(self, function: _Function) -> _Function:
+        self._describe()
+        return decorate(function, self)
+
+
+def describe(inputs: object, attributes: object) -> Attributes:
+    described: Attributes = ()
+    with guard("reading a range's inputs and attributes"):
+        if isinstance(attributes, Mapping):
+            described = attributes_of(attributes)
+        elif attributes is not None:
+            warn_once(
+                "attributes", f"attributes must be a mapping, not {type(attributes).__name__}"
+            )
+        if inputs is not None:
+            described = describe_inputs(inputs) + described
+    return described
+
+
+_named: dict[str, Range] = {}
+_MAX_NAMED = 4096
+
+
+def named(name: str) -> Range:
+    """The shared plain range of this name."""
+    if type(name) is not str:
+        name = text(name)
+    found = _named.get(name)
+    if found is None:
+        if len(_named) >= _MAX_NAMED:
+            _named.clear()
+        found = _named[name] = Range(name)
+    return found
+
+
+def range(
+    name: str, /, *, inputs: object = None, attributes: Mapping[str, object] | None = None
+) -> Range:
+    """Time a block or a function as a span. With no profiler running, it does nothing.
+
+    `inputs` holds tensors in any nesting, and only their shapes, dtypes and device are read.
+    """
+    if compiling():
+        return _NOTHING  # type: ignore[no-any-return]
+    if inputs is None and attributes is None:
+        try:
+            return _named[name]
+        except (KeyError, TypeError):
+            return named(name)
+    return _DescribedRange(named(name), inputs, attributes)
+
+
+def mark(
+    name: str, /, *, inputs: object = None, attributes: Mapping[str, object] | None = None
+) -> None:
+    """Add an event to the innermost open range, or to the step. The arguments are `range`'s."""
+    if compiling():
+        return
+    journal = current.journal
+    if journal is not None:
+        with guard("recording a mark"):
+            journal.note(Event(text(name), lane_number(), describe(inputs, attributes)))

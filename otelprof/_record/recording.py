@@ -1,0 +1,233 @@
+"""One profiler's spool from the job's side: made, looked after by a thread, and left."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from otelprof._destination import Destination
+from otelprof._guard import guard, warn, warn_once
+from otelprof._record import farewell, tables
+from otelprof._record import journal as journals
+from otelprof._record.context import process_resource, surrounding_spans
+from otelprof._record.journal import Journal, make_room
+from otelprof._record.membership import Group, identify
+from otelprof._record.shipper_process import ShipperProcess
+from otelprof._record.values import text
+from otelprof._settings import Settings
+from otelprof._spool import folder, locks
+from otelprof._spool.documents import (
+    Capture,
+    Manifest,
+    Policy,
+    Status,
+    read_document,
+    read_status,
+    write_document,
+)
+from otelprof._spool.records import Stacks, Stopped, WindowClosed
+from otelprof._spool.survey import prune_abandoned
+
+_TEND_EVERY_S = 0.5
+_WAIT_POLL_S = 0.02
+_LEAST_FREE_BYTES = 16 << 20
+_STACK_FRAMES = 12
+
+_profilers = itertools.count()
+
+
+def _python_stacks(stepping_thread: int) -> str:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    stacks = []
+    # Innermost and most relevant first, because backends cut long values.
+    for ident in sorted(frames, key=lambda ident: ident != stepping_thread):
+        stacks.append(f"Thread {names.get(ident, ident)} (most recent call first):")
+        for frame, line in itertools.islice(traceback.walk_stack(frames[ident]), _STACK_FRAMES):
+            stacks.append(
+                f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
+            )
+    return text("\n".join(stacks), 64 << 10)
+
+
+class Recording:
+    """Raises OSError if no spool can be made. Nothing raises after that."""
+
+    def __init__(
+        self, settings: Settings, destination: Destination, find_group: Callable[[], Group | None]
+    ) -> None:
+        self._settings, self._destination, self._find_group = settings, destination, find_group
+        self._pid, self._stepping_thread = os.getpid(), threading.get_ident()
+        self.identified = identify(settings, find_group())
+        self.capture: Capture | None = None
+        self._manifest = Manifest(
+            nonce=b"",
+            profiler=next(_profilers),
+            identity=self.identified.identity,
+            resource=process_resource(settings),
+            links=surrounding_spans(),
+            policy=Policy(**{name: getattr(settings, name) for name in Policy.__struct_fields__}),
+        )
+        name = f"{folder.SPOOL_PREFIX}{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
+        self.spool = folder.spool_root(settings) / name
+        self._lock: locks.Lock | None = None
+        self._make_spool()
+        self.journal = Journal(
+            self.spool, settings.max_spool_bytes, lambda: [tables.everything(), self.identified]
+        )
+        with journals.lock:
+            self.journal.restart()
+            tables.listeners.append(self.journal)
+        self._shipper = None
+        if settings.shipper == "process":
+            self._shipper = ShipperProcess(self.spool, settings, destination.exporter == "console")
+            self._shipper.keep_running()
+        self._leaving = threading.Event()
+        self._tending = threading.Lock()
+        threading.Thread(target=self._tend, name="otelprof", daemon=True).start()
+
+    @property
+    def inherited(self) -> bool:
+        """This is a forked child's copy, which must leave the spool alone."""
+        return os.getpid() != self._pid
+
+    def settle_identity(self) -> None:
+        """Look again: process groups and some launchers' variables come after the start."""
+        self.identified = identify(self._settings, self._find_group())
+        self.journal.note(self.identified)
+        if not self.identified.shared:
+            warn_once(
+                "run-id",
+                "the ranks have no run id in common, so each makes its own traces. Set "
+                "OTELPROF_RUN_ID to one value on all ranks, and a new one for each launch",
+            )
+
+    def save_window(
+        self, window: int, save: Callable[[Path], None], steps_before: int | None = None
+    ) -> None:
+        """Have the framework write its profile into the spool, and tell the shipper."""
+        path = self.spool / f"{folder.WINDOW_PREFIX}{window:09d}"
+        closed = WindowClosed(window, path.name, None, steps_before)
+        try:
+            if shutil.disk_usage(self.spool).free < _LEAST_FREE_BYTES:
+                raise OSError("the spool's disk is almost full")
+            save(path)
+            folder.share(path, self.spool)
+            make_room(self.spool, self._settings.max_spool_bytes)
+        except Exception as error:
+            folder.remove_file(path)
+            closed.file, closed.loss = None, text(f"a window could not be saved: {error}")
+        self.journal.note(closed)
+
+    def finish(self, deadline: float) -> None:
+        """Close the journal, wait for delivery until the monotonic `deadline`, and report."""
+        self._leaving.set()
+        try:
+            if self._tending.acquire(timeout=max(deadline - time.monotonic(), 0)):
+                self._repair()
+            if self.journal.unreported:
+                self.journal.restart()
+            self.journal.note(Stopped())
+            self._close_journal()
+            self._report(self._await_delivery(deadline))
+        finally:
+            self._close_journal()
+            if self._lock is not None:
+                self._lock.release()
+            if self._shipper is not None:
+                self._shipper.release()
+
+    def _make_spool(self) -> None:
+        folder.prepare_root(self._settings)
+        if self._lock is not None:
+            self._lock.release()
+        folder.remove_spool(self.spool)
+        folder.make_spool(self.spool)
+        try:
+            self._lock = locks.acquire(self.spool / folder.JOB_LOCK)
+            # A spool made again numbers its batches afresh, so it needs a new nonce.
+            self._manifest.nonce = os.urandom(16)
+            write_document(self.spool / folder.MANIFEST, self._manifest)
+        except OSError:
+            folder.remove_spool(self.spool)
+            raise
+
+    def _close_journal(self) -> None:
+        with journals.lock:
+            self.journal.close()
+            if self.journal in tables.listeners:
+                tables.listeners.remove(self.journal)
+
+    def _tend(self) -> None:
+        with guard("removing abandoned spools"):
+            if removed := prune_abandoned(self.spool.parent, self._settings.max_spool_bytes):
+                spans = sum(spool.books.spooled for spool in removed)
+                warn(
+                    f"removed {len(removed)} abandoned spool(s) with at least {spans:,} unsent "
+                    f"spans from {self.spool.parent}: they were too old, too many or too large"
+                )
+        while not self._leaving.wait(_TEND_EVERY_S):
+            with self._tending, guard("looking after the spool"):
+                if not self._leaving.is_set():
+                    self._repair()
+                    self._answer_requests()
+
+    def _repair(self) -> None:
+        if not os.path.exists(self.spool / folder.MANIFEST):
+            warn_once(
+                "spool-deleted",
+                f"{self.spool} was deleted, with whatever was unsent. Recording goes on in a new one",
+            )
+            with contextlib.suppress(OSError):
+                self._make_spool()
+            self.journal.restart()
+        if self._shipper is not None:
+            self._shipper.keep_running()
+
+    def _answer_requests(self) -> None:
+        if os.path.exists(request := self.spool / folder.CAPTURE_REQUEST):
+            self.capture = read_document(request, Capture)
+            folder.remove_file(request)
+        if os.path.exists(request := self.spool / folder.STACKS_REQUEST):
+            folder.remove_file(request)
+            self.journal.note(Stacks(_python_stacks(self._stepping_thread)))
+
+    def _await_delivery(self, deadline: float) -> Status:
+        while not (status := read_status(self.spool)).done and time.monotonic() < deadline:
+            if self.journal.unreported and self._lock is not None:
+                # With no room for its last record, the journal can only end as a dead job's does.
+                self._lock.release()
+            if not os.path.exists(self.spool / folder.MANIFEST):
+                status.done = True
+                break
+            if self._shipper is not None:
+                self._shipper.keep_running()
+            time.sleep(_WAIT_POLL_S)
+        return status
+
+    def _report(self, status: Status) -> None:
+        if gap := self.journal.unreported:
+            status.books.recorded += gap.spans
+            status.books.dropped += gap.spans
+            status.losses.append(gap.why)
+        farewell.report_books(status)
+        if status.done:
+            folder.remove_spool(self.spool)
+            return
+        if status.problem:
+            why = status.problem
+        elif self._shipper is not None and not self._shipper.running:
+            why = f"the shipper ended ({self._shipper.last_words()})"
+        elif self._shipper is None and not locks.is_held(self.spool / folder.SHIPPER_LOCK):
+            why = "no `otelprof watch` is shipping this folder"
+        else:
+            waited = self._settings.shutdown_timeout_s
+            why = f"shipping takes longer than shutdown_timeout_s ({waited:g}), and goes on for now"
+        farewell.report_unsent(self.spool, status, why, self._settings, self._destination)

@@ -1,0 +1,319 @@
+"""A profiler's life: start, steps and stop."""
+
+import atexit
+import operator
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from otelprof import _attributes as names
+from otelprof._destination import resolve_destination
+from otelprof._errors import UsageError
+from otelprof._guard import guard, warn, warn_once
+from otelprof._record import annotations
+from otelprof._record.current import current
+from otelprof._record.membership import Group
+from otelprof._record.overhead import Overhead
+from otelprof._record.plan import Decision, Plan
+from otelprof._record.recording import Recording
+from otelprof._record.schedule import (
+    NONE,
+    RECORD,
+    RECORD_AND_SAVE,
+    ProfilerAction,
+    Schedule,
+    backoff_schedule,
+)
+from otelprof._record.tables import lane_number
+from otelprof._record.values import failure_of
+from otelprof._record.window import Framework, Windows
+from otelprof._settings import Settings, resolve_settings, sdk_disabled
+from otelprof._spool.records import Annotated, Began, Ended, Note
+
+
+class Surroundings(Protocol):
+    """The frameworks that the job has loaded."""
+
+    def find_group(self) -> Group | None: ...
+
+    def attach(self, owner: object, phases: bool) -> None: ...
+
+    def detach(self, owner: object) -> None: ...
+
+
+def open_recording(settings: Settings, find_group: Callable[[], Group | None]) -> Recording | None:
+    """A recording, or `None` where OpenTelemetry is turned off or there is no room for one."""
+    if not sdk_disabled():
+        with guard("starting to record"):
+            try:
+                return Recording(settings, resolve_destination(settings), find_group)
+            except OSError as error:
+                warn(
+                    f"nothing is recorded, as no spool can be made: {error}. Set OTELPROF_SPOOL_DIR"
+                )
+    return None
+
+
+def checked_settings(options: Mapping[str, object]) -> Settings:
+    settings = resolve_settings(options)
+    if not sdk_disabled():
+        resolve_destination(settings)
+        resolve_destination(settings, "metrics")
+    return settings
+
+
+class Session:
+    """Bad settings raise here. Later, only the user's own handler can raise."""
+
+    def __init__(
+        self,
+        schedule: Schedule | None,
+        options: Mapping[str, object],
+        surroundings: Surroundings,
+        framework: Framework | None = None,
+    ) -> None:
+        if schedule is not None and not callable(schedule):
+            raise UsageError(
+                f"schedule={schedule!r}: expected otelprof.schedule(...) or a callable"
+            )
+        self.settings = checked_settings(options)
+        self.step_num = self.settings.start_step
+        self.running = False
+        self._surroundings, self._framework = surroundings, framework
+        self._plan = Plan(schedule, self.settings, framework is not None)
+        self._decision = self._plan.decide(self.step_num, 0, 0)
+        self._recording: Recording | None = None
+        self._windows = Windows(None, None)
+        # One boundary at a time, whichever threads or handlers call.
+        self._stepping = threading.Lock()
+
+    @property
+    def action(self) -> ProfilerAction:
+        return RECORD if self._plan.schedule is None else self._decision.action
+
+    @property
+    def numbers_own_steps(self) -> bool:
+        """The loop has used `begin_step`, so `step` no longer counts."""
+        return self._explicit
+
+    def start(self) -> None:
+        if self.running:
+            warn_once("started-twice", "this profiler is already running, so start() does nothing")
+            return
+        self.running = True
+        self._explicit = self._in_step = self._was_profiled = self._identified = False
+        self._steps_done = self._lap = 0
+        self._last_number: int | None = None
+        self._overhead: Overhead | None = Overhead()
+        self._recording = open_recording(self.settings, self._surroundings.find_group)
+        self._windows = Windows(self._framework, self._recording)
+        atexit.register(self._stop_at_exit)
+        with guard("starting the profiler"):
+            if self._recording is not None:
+                current.push(self._recording.journal, self)
+                self._surroundings.attach(self, self.settings.phases)
+            self._begin(self.step_num, time.monotonic_ns())
+
+    def step(self, samples: int | None = None, tokens: int | None = None) -> None:
+        if self._enter_boundary():
+            try:
+                with guard("ending a step"):
+                    self._count(samples, tokens)
+                    if not self._explicit:
+                        self._begin(self.step_num + 1, self._end(self.step_num))
+            finally:
+                self._leave_boundary()
+
+    def begin_step(self, number: int) -> bool:
+        """Begin a step that the loop numbers itself. False if one is open already."""
+        if not self._enter_boundary():
+            return False
+        try:
+            if self._explicit and self._in_step:
+                return False
+            with guard("beginning a step"):
+                if not self._explicit and self._windows.action is RECORD_AND_SAVE:
+                    # The step that `start` assumed never was, so its window is not over.
+                    self._windows.action = RECORD
+                self._explicit = True
+                self._begin(number, self._end(None))
+            return True
+        finally:
+            self._leave_boundary()
+
+    def end_step(self, error: BaseException | None = None) -> None:
+        if self._enter_boundary():
+            try:
+                with guard("ending a step"):
+                    if self._explicit and self._in_step:
+                        self._begin(None, self._end(self.step_num, error))
+            finally:
+                self._leave_boundary()
+
+    def give_way(self) -> None:
+        self._windows.give_way()
+
+    def stop(self, error: BaseException | None = None) -> None:
+        """`error` is what ends the job's loop, which fails the step that it interrupts."""
+        recording = self._recording
+        if not self.running or (recording is not None and recording.inherited):
+            return
+        self.running = False
+        atexit.unregister(self._stop_at_exit)
+        deadline = time.monotonic() + self.settings.shutdown_timeout_s
+        try:
+            for callback in list(annotations.stop_callbacks):
+                with guard("waiting for pending callbacks"):
+                    callback(self.settings.shutdown_timeout_s / 2)
+            with guard("stopping the profiler"):
+                failed = failure_of(error) is not None
+                interrupted = self._in_step and (failed or self._explicit)
+                ended_ns = self._end(self.step_num if interrupted else None, error)
+                self._windows.move_to(None)
+                # The framework's own pause is not time spent waiting for delivery.
+                deadline += (time.monotonic_ns() - ended_ns) / 1e9
+                self._explain_silence()
+        finally:
+            if recording is not None:
+                current.pop(recording.journal)
+                with guard("removing hooks"):
+                    self._surroundings.detach(self)
+                with guard("waiting for delivery"):
+                    recording.finish(deadline)
+        self._raise_user_error()
+
+    def _stop_at_exit(self) -> None:
+        interactive = hasattr(sys, "ps1")
+        self.stop(None if interactive else getattr(sys, "last_value", None))
+
+    def _enter_boundary(self) -> bool:
+        if not self.running or (self._recording is not None and self._recording.inherited):
+            return False
+        return self._stepping.acquire(blocking=False)
+
+    def _leave_boundary(self) -> None:
+        self._stepping.release()
+        self._raise_user_error()
+
+    def _raise_user_error(self) -> None:
+        error, self._windows.user_error = self._windows.user_error, None
+        if error is not None:
+            raise error
+
+    def _note(self, note: Note, time_ns: int = 0, spans: int = 0) -> None:
+        if self._recording is not None:
+            self._recording.journal.note(note, time_ns, spans)
+
+    def _count(self, samples: object, tokens: object) -> None:
+        for name, value in ((names.SAMPLES, samples), (names.TOKENS, tokens)):
+            # A tensor would have to be read from its device.
+            if isinstance(value, int) or type(value).__module__ == "numpy":
+                self._note(Annotated(((name, operator.index(value)),)))  # type: ignore[arg-type]
+            elif value is not None:
+                warn_once(name, f"step() takes whole numbers, not {type(value).__name__}")
+
+    def _lap_of(self, number: int | None) -> int:
+        repeats = None not in (number, self._last_number) and number <= self._last_number  # type: ignore[operator]
+        return self._lap + repeats
+
+    def _end(self, number: int | None, error: BaseException | None = None) -> int:
+        """End the current period, as step `number` or as work outside any step."""
+        if number is not None and current.session is self:
+            for callback in list(annotations.step_callbacks):
+                with guard("a step hook"):
+                    callback()
+        self._windows.leave_step()
+        now = time.monotonic_ns()
+        self._lap = self._lap_of(number)
+        self._in_step = False
+        if not self._identified and (number is not None or not self.running):
+            self._look_again()
+        self._note(Ended(number, self._lap, failure_of(error)), now, spans=int(number is not None))
+        if number is not None:
+            # The first step is start-up, and says nothing about the usual pace.
+            if self._overhead is not None and self._steps_done:
+                self._overhead.add_step(now - self._began_ns, self._decision.profiled)
+            self._last_number = number
+            self._steps_done += 1
+            self._was_profiled = self._decision.profiled
+        return now
+
+    def _look_again(self) -> None:
+        self._identified = True
+        if self._recording is not None:
+            self._recording.settle_identity()
+            self._surroundings.attach(self, self.settings.phases)
+
+    def _decide(self, number: int | None) -> Decision:
+        if number is None:
+            # Between explicit steps, things stay as they are until a window ends.
+            if self._decision.action is not RECORD_AND_SAVE:
+                return self._decision
+            return Decision(ships=self._plan.schedule is None)
+        recording, rank = self._recording, 0
+        if recording is not None:
+            rank = recording.identified.identity.rank
+            capture = recording.capture
+            if capture is not None and self._plan.accept(capture, number, self._steps_done):
+                recording.capture = None
+        return self._plan.decide(number, self._steps_done, rank)
+
+    def _begin(self, number: int | None, ended_ns: int) -> None:
+        """Make the schedule's transition, and begin a step or the time between two."""
+        before, decision, windows = self._decision, self._decide(number), self._windows
+        self._decision, self._in_step = decision, number is not None
+        if number is not None:
+            self.step_num = number
+        windows.for_user = not before.captured
+        closing = windows.action is RECORD_AND_SAVE
+        moved = False
+        if not (windows.action is NONE and decision.action is NONE):
+            moved = windows.move_to(decision.action, complain=not self._explicit)
+        self._began_ns = now = time.monotonic_ns() if moved or self._steps_done < 2 else ended_ns
+        paused_ns = now - ended_ns if moved and self._framework is not None else 0
+        began = Began(
+            number,
+            self._lap_of(number),
+            lane_number(),
+            time.time_ns() - time.monotonic_ns(),
+            decision.ships,
+            windows.number,
+            decision.captured and self._plan.schedule is not None,
+            decision.profiled or self._was_profiled,
+            paused_ns,
+            self._explicit,
+        )
+        if self._overhead is not None:
+            self._overhead.add_pause(paused_ns)
+        if closing and not before.captured and self._framework is not None:
+            self._after_window()
+        self._note(began, now)
+        if number is not None:
+            windows.enter_step(number)
+
+    def _after_window(self) -> None:
+        if self._plan.schedule is None:
+            warn(
+                f"with no schedule, the framework's profiler stops after {self._steps_done} steps, "
+                "as its memory grows with each. Steps and ranges go on. Pass a schedule, or "
+                "max_window_steps=None"
+            )
+        # One window shows no pace of windows, and the default schedule thins out by itself.
+        elif self._windows.count > 1 and self._plan.schedule is not backoff_schedule:
+            advice = self._overhead and self._overhead.advice(self._windows.count)
+            if advice:
+                warn(advice)
+                self._overhead = None
+
+    def _explain_silence(self) -> None:
+        if self._plan.schedule is None or self._recording is None:
+            return
+        if not self._steps_done and not self._windows.count:
+            warn(
+                "no step was recorded, because step() was never called and so the schedule never "
+                "left its first step. Call prof.step() at the end of each step"
+            )
+        elif not self._windows.count and self.settings.profile_ranks is None:
+            warn(f"the job ended at step {self.step_num}, before the schedule's first window")

@@ -1,0 +1,53 @@
+"""`step_range`, for loops that number their own steps."""
+
+import contextlib
+from contextlib import AbstractContextManager
+from types import TracebackType
+
+from otelprof._guard import warn_once
+from otelprof._record.compiling import compiling
+from otelprof._record.current import current
+from otelprof._record.session import Session
+
+_NOTHING = contextlib.nullcontext()
+
+
+def step_number(value: object) -> int | None:
+    """A whole number that is at hand. A tensor is not: reading it would wait for its device."""
+    if isinstance(value, int) or type(value).__module__ == "numpy":
+        with contextlib.suppress(TypeError, ValueError):
+            number = int(value)  # type: ignore[call-overload]
+            if 0 <= number < 1 << 63:
+                return int(number)
+    warn_once("step-number", "a step's number must be a whole number, 0 or more, so it is ignored")
+    return None
+
+
+class _StepRange:
+    __slots__ = ("_number", "_session")
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+        self._session: Session | None = None
+
+    def __enter__(self) -> None:
+        session = current.session
+        if session is not None:
+            number = step_number(self._number)
+            if number is not None and session.begin_step(number):
+                self._session = session
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            session.end_step(error)
+
+
+def step_range(number: int, /) -> AbstractContextManager[None]:
+    """Run a block as step `number`, which drives the schedule in place of `step()`."""
+    return _NOTHING if compiling() else _StepRange(number)

@@ -1,0 +1,90 @@
+"""Numbers for labels and lanes, so that a plain range is two small records."""
+
+import itertools
+import os
+import threading
+import weakref
+from asyncio import _get_running_loop, current_task
+from typing import Any
+
+from otelprof._record.journal import Journal, lock
+from otelprof._record.values import text
+from otelprof._spool.records import Defined, Label, Thread
+
+# Names can hold counters. Past this room, a label travels with each of its records.
+_LABEL_ROOM_BYTES = 96 << 10
+_LABEL_OVERHEAD_BYTES = 24
+_LANES_LISTED = 2048
+_LANE_NAME_CHARS = 48
+
+_labels: dict[int, Label] = {}
+_numbers: dict[Label, int] = {}
+_label_bytes = 0
+_threads: dict[int, Thread] = {}
+_lane_numbers = itertools.count(1)
+_task_lanes: "weakref.WeakKeyDictionary[Any, Lane]" = weakref.WeakKeyDictionary()
+
+# Where definitions go: every open journal, since a shadowed one will need them later.
+listeners: list[Journal] = []
+os.register_at_fork(after_in_child=listeners.clear)
+
+
+def everything() -> Defined:
+    return Defined(_labels.copy(), list(_threads.values())[:_LANES_LISTED], complete=True)
+
+
+def _announce(defined: Defined) -> None:
+    for journal in listeners:
+        journal.note(defined)
+
+
+def number_of(label: Label) -> int | None:
+    global _label_bytes
+    if label in _numbers or _label_bytes > _LABEL_ROOM_BYTES:
+        return _numbers.get(label)
+    with lock:
+        _label_bytes += len(label.name.encode()) + _LABEL_OVERHEAD_BYTES
+        number = len(_labels) + 1
+        _labels[number] = label
+        _announce(Defined({number: label}, []))
+        _numbers[label] = number
+    return number
+
+
+class Lane:
+    """A line of nesting. It is forgotten when its thread, task or range is."""
+
+    __slots__ = ("__weakref__", "number")
+
+    def __init__(self, task: str | None = None) -> None:
+        self.number = next(_lane_numbers) & 0xFFFFFFFF
+        # `current_thread` would register a runtime's own thread with `threading` for good.
+        known = threading._active.get(threading.get_ident())  # type: ignore[attr-defined]
+        name = text(known.name, _LANE_NAME_CHARS) if known else ""
+        task = task and text(task, _LANE_NAME_CHARS)
+        thread = Thread(self.number, threading.get_native_id(), name, task)
+        with lock:
+            _threads[self.number] = thread
+            _announce(Defined({}, [thread]))
+        weakref.finalize(self, _threads.pop, self.number, None).atexit = False
+
+
+class _ThreadLane(threading.local):
+    def __init__(self) -> None:
+        self.lane = Lane()
+        self.number = self.lane.number
+
+
+thread_lane = _ThreadLane()
+
+
+def lane_number() -> int:
+    """The lane of the calling thread or asyncio task."""
+    loop = _get_running_loop()
+    task = current_task(loop) if loop is not None else None
+    if task is None:
+        return thread_lane.number
+    lane = _task_lanes.get(task)
+    if lane is None:
+        lane = _task_lanes[task] = Lane(task.get_name())
+    return lane.number

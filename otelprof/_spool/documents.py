@@ -1,0 +1,103 @@
+"""A spool's small JSON files: the job's manifest, the shipper's status, a capture request."""
+
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct, field
+
+from otelprof._errors import InputError
+from otelprof._identity import Identity
+from otelprof._spool import folder
+from otelprof._spool.books import Books
+
+FORMAT_VERSION = 1
+
+_Document = TypeVar("_Document", bound=Struct)
+
+
+class Policy(Struct, kw_only=True):
+    """The job's settings that any shipper must follow. Nothing here is secret."""
+
+    ranks_per_trace: int
+    max_trace_bytes: int
+    max_events_per_step: int
+    max_spool_bytes: int
+    profile_ranks: tuple[int, ...] | None
+    slow_step_ratio: float
+    capture_after_slow: bool
+    capture_cooldown_s: float
+    stall_timeout_s: float | None
+
+
+class Manifest(Struct, kw_only=True):
+    version: int = FORMAT_VERSION
+    nonce: bytes
+    # Which of the process's profilers this is.
+    profiler: int
+    # As known at the start. The journal has the last word.
+    identity: Identity
+    resource: dict[str, str | int]
+    # Trace and span ids that each root links to.
+    links: tuple[tuple[bytes, bytes], ...] = ()
+    policy: Policy
+
+
+class Status(Struct, kw_only=True):
+    books: Books = field(default_factory=Books)
+    windows_lost: int = 0
+    # Why delivery is held up now.
+    problem: str | None = None
+    # Why spans or windows were lost, for the job to tell the user.
+    losses: list[str] = []
+    # The journal has ended, and nothing is left to send.
+    done: bool = False
+    identity: Identity | None = None
+    # The latest step, when it was seen (Unix seconds), and how long a step takes.
+    step: int | None = None
+    step_seen_at: float = 0.0
+    step_s: float = 0.0
+
+
+class Capture(Struct, kw_only=True):
+    """Asks the job for a window."""
+
+    at_step: int
+    steps: int
+    ranks: tuple[int, ...] | None = None
+
+
+class _Versioned(Struct):
+    version: int
+
+
+def write_document(path: Path, document: Struct) -> None:
+    folder.write_file(path, msgspec.json.encode(document))
+
+
+def read_document(path: Path, kind: type[_Document]) -> _Document | None:
+    try:
+        return msgspec.json.decode(folder.read_file(path), type=kind)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
+
+
+def read_status(spool: Path) -> Status:
+    return read_document(spool / folder.STATUS, Status) or Status()
+
+
+def read_manifest(spool: Path) -> Manifest:
+    try:
+        folder.check_trusted(spool)
+        data = folder.read_file(spool / folder.MANIFEST)
+        version = msgspec.json.decode(data, type=_Versioned).version
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{spool}: the spool has format version {version}, and this otelprof reads up to "
+                f"{FORMAT_VERSION}. Upgrade otelprof to send it"
+            )
+        return msgspec.json.decode(data, type=Manifest)
+    except OSError as error:
+        raise InputError(f"{spool}: the spool cannot be read: {error}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{spool}: {folder.MANIFEST} is damaged or foreign: {error}") from None

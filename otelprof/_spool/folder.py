@@ -1,0 +1,129 @@
+"""Where spools live, who may touch them, and how their files are opened."""
+
+import contextlib
+import os
+import shutil
+import stat
+import tempfile
+import threading
+from pathlib import Path
+
+from otelprof._errors import InputError
+from otelprof._settings import Settings
+
+MANIFEST = "spool.json"
+STATUS = "status.json"
+CHECKPOINT = "checkpoint.bin"
+JOB_LOCK = "job.lock"
+SHIPPER_LOCK = "shipper.lock"
+SHIPPER_LOG = "shipper.log"
+CAPTURE_REQUEST = "capture.request"
+STACKS_REQUEST = "stacks.request"
+SEGMENT_PREFIX = "journal-"
+WINDOW_PREFIX = "window-"
+OUTBOX_PREFIX = "outbox-"
+SPOOL_PREFIX = "otelprof-spool-"
+
+
+def segment_name(number: int) -> str:
+    return f"{SEGMENT_PREFIX}{number:09d}"
+
+
+def spool_root(settings: Settings) -> Path:
+    if settings.spool_dir:
+        return Path(settings.spool_dir).expanduser().absolute()
+    return Path(tempfile.gettempdir()) / f"otelprof-{os.geteuid()}"
+
+
+def prepare_root(settings: Settings) -> Path:
+    root = spool_root(settings)
+    if settings.spool_dir:
+        root.mkdir(parents=True, exist_ok=True)
+        return root
+    root.mkdir(mode=0o700, exist_ok=True)
+    # Anyone can make this name first in a shared temporary directory.
+    found = root.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+        raise PermissionError(f"{root} is a link or belongs to another user")
+    root.chmod(0o700)
+    return root
+
+
+def make_spool(path: Path) -> None:
+    """Give the spool its parent's group and group permissions, and others none."""
+    parent = path.parent.stat()
+    path.mkdir(mode=0o700)
+    try:
+        os.chown(path, -1, parent.st_gid)
+    except PermissionError:
+        return
+    if parent.st_mode & 0o070:
+        with contextlib.suppress(PermissionError):
+            path.chmod(0o700 | (parent.st_mode & 0o070) | stat.S_ISGID)
+
+
+def check_trusted(path: Path) -> None:
+    found, parent = path.lstat(), path.absolute().parent.stat()
+    if not stat.S_ISDIR(found.st_mode):
+        raise InputError(f"{path}: refused as a spool, because it is a link")
+    if found.st_uid not in (parent.st_uid, os.geteuid()) and found.st_gid != parent.st_gid:
+        raise InputError(f"{path}: refused: it belongs to neither the folder's owner nor its group")
+
+
+def open_file(path: Path, flags: int = os.O_RDONLY) -> int:
+    """Open a plain file, never through a link. A new one is shared as its folder is."""
+    descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+    try:
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            raise PermissionError(f"{path} is not a plain file")
+        if flags & os.O_CREAT:
+            share(descriptor, path.parent)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def share(file: int | Path, folder: Path) -> None:
+    with contextlib.suppress(PermissionError):
+        os.chmod(file, 0o600 | (folder.stat().st_mode & 0o060))
+
+
+def read_file(path: Path) -> bytes:
+    with open(open_file(path), "rb") as file:
+        return file.read()
+
+
+def write_file(path: Path, data: bytes) -> None:
+    """Replace a file all at once, so that no reader sees half of it."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
+    try:
+        draft.unlink(missing_ok=True)
+        with open(open_file(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb") as file:
+            file.write(data)
+        draft.replace(path)
+    except OSError:
+        remove_file(draft)
+        raise
+
+
+def remove_file(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def remove_spool(path: Path) -> None:
+    # Without its manifest, what is left is no spool to anyone who looks meanwhile.
+    remove_file(path / MANIFEST)
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def file_sizes(path: Path, prefix: str = "") -> dict[str, int]:
+    """The sizes of a spool's files, in order of name. Empty if the spool is gone."""
+    sizes = {}
+    with contextlib.suppress(OSError), os.scandir(path) as entries:
+        for entry in entries:
+            if entry.name.startswith(prefix):
+                with contextlib.suppress(OSError):
+                    sizes[entry.name] = entry.stat(follow_symlinks=False).st_size
+    return dict(sorted(sizes.items()))

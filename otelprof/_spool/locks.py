@@ -1,0 +1,62 @@
+"""Liveness as file locks: they end with their process, and work between containers."""
+
+import fcntl
+import os
+import time
+from pathlib import Path
+
+from otelprof._spool.folder import open_file
+
+_held: set["Lock"] = set()
+
+
+class Lock:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        _held.add(self)
+
+    def release(self) -> None:
+        if self in _held:
+            _held.remove(self)
+            os.close(self._descriptor)
+
+
+def acquire(path: Path) -> Lock | None:
+    """Take the lock, or return `None` if another process has it."""
+    descriptor = open_file(path, os.O_RDWR | os.O_CREAT)
+    # `is_held` takes the lock for an instant, so one refusal proves nothing.
+    for _ in range(3):
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.005)
+        except OSError:
+            os.close(descriptor)
+            raise
+        else:
+            return Lock(descriptor)
+    os.close(descriptor)
+    return None
+
+
+def is_held(path: Path) -> bool:
+    try:
+        descriptor = open_file(path)
+    except FileNotFoundError:
+        return False
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(descriptor)
+    return False
+
+
+def _release_in_child() -> None:
+    # A forked worker that kept the descriptor would make a dead job look alive.
+    for lock in list(_held):
+        lock.release()
+
+
+os.register_at_fork(after_in_child=_release_in_child)

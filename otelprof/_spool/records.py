@@ -1,0 +1,187 @@
+"""The journal's records. A segment is a run of them, followed by zeros.
+
+Every record starts with `HEAD`: a tag, a second word and a monotonic time in nanoseconds. The
+tag's low bits give the type. A plain range's BEGIN or END is just that, with the label's number in
+the tag and the lane's in the second word. A NOTE has a payload's length in the tag and its CRC in
+the second word, and the MessagePack payload follows, padded to a whole `HEAD`.
+
+A reader may meet a record that is half written. Neither half of a whole `HEAD` is zero.
+
+Fields are stored by position: add new ones at the end, with a default.
+"""
+
+import struct
+import zlib
+
+import msgspec
+from msgspec import Struct
+
+from otelprof._identity import Identity
+from otelprof._model import Attributes, Kind
+
+HEAD = struct.Struct("<IIQ")
+TYPE_BITS = 2
+BEGIN, END, NOTE = 1, 2, 3
+SEGMENT_BYTES = 1 << 20
+
+
+class Label(Struct, array_like=True, frozen=True):
+    name: str
+    kind: Kind = "range"
+    phase: str | None = None
+
+
+class Thread(Struct, array_like=True, frozen=True):
+    """A lane: a thread, or one asyncio task or free-standing range on it."""
+
+    lane: int
+    thread_id: int
+    thread_name: str
+    task: str | None = None
+
+
+class Failure(Struct, array_like=True, frozen=True):
+    type: str
+    message: str
+    stack: str
+
+
+class _Note(Struct, array_like=True):
+    pass
+
+
+class Defined(_Note, tag=1):
+    """Gives labels and lanes their numbers. Each segment starts with a `complete` list."""
+
+    labels: dict[int, Label]
+    threads: list[Thread]
+    complete: bool = False
+
+
+class Identified(_Note, tag=2):
+    identity: Identity
+    # False when ranks have no id in common, so that each makes its own traces.
+    shared: bool
+
+
+class Opened(_Note, tag=3):
+    """A BEGIN with attributes, or with a label that has no number."""
+
+    label: int | Label
+    lane: int
+    attributes: Attributes = ()
+
+
+class Closed(_Note, tag=4):
+    label: int | Label
+    lane: int
+    attributes: Attributes = ()
+    failure: Failure | None = None
+
+
+class Interval(_Note, tag=5):
+    """A range that was reported after it ended. The record's time is its end."""
+
+    label: Label
+    lane: int
+    duration_ns: int
+    attributes: Attributes = ()
+
+
+class Event(_Note, tag=6):
+    name: str
+    lane: int
+    attributes: Attributes = ()
+    step: int | None = None
+    # Makes its step remarkable.
+    reason: str | None = None
+
+
+class Began(_Note, tag=7):
+    """Starts a period: a step, or the time between steps."""
+
+    number: int | None
+    lap: int
+    lane: int
+    # Unix time less monotonic time.
+    clock_offset_ns: int
+    # The schedule records this period.
+    ships: bool = False
+    # The window that holds it back, or 0.
+    window: int = 0
+    captured: bool = False
+    disturbed: bool = False
+    paused_ns: int = 0
+    # It is known to be a step even if it never ends.
+    explicit: bool = False
+
+
+class Ended(_Note, tag=8):
+    """Ends the period. With no number it was work outside any step."""
+
+    number: int | None
+    lap: int = 0
+    failure: Failure | None = None
+
+
+class Annotated(_Note, tag=9):
+    """Attributes for a step's `rank` span: set, or with `add`, summed."""
+
+    attributes: Attributes
+    add: bool = False
+    step: int | None = None
+
+
+class WindowClosed(_Note, tag=10):
+    window: int
+    file: str | None = None
+    # Why the framework's file is missing.
+    loss: str | None = None
+    # The file alone knows the steps, and those from this number on had not ended.
+    steps_before: int | None = None
+
+
+class Memory(_Note, tag=11):
+    device: str
+    allocated: int
+    reserved: int
+    peak: int
+
+
+class Stacks(_Note, tag=12):
+    text: str
+
+
+class Gap(_Note, tag=13):
+    """Records are missing before this one."""
+
+    spans: int
+    why: str
+
+
+class Stopped(_Note, tag=14):
+    pass
+
+
+Note = (
+    Defined
+    | Identified
+    | Opened
+    | Closed
+    | Interval
+    | Event
+    | Began
+    | Ended
+    | Annotated
+    | WindowClosed
+    | Memory
+    | Stacks
+    | Gap
+    | Stopped
+)
+
+
+def encode_note(note: Note, time_ns: int) -> bytes:
+    payload = msgspec.msgpack.encode(note)
+    head = HEAD.pack(len(payload) << TYPE_BITS | NOTE, zlib.crc32(payload), time_ns)
+    return head + payload + bytes(-len(payload) % HEAD.size)

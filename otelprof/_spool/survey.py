@@ -1,0 +1,70 @@
+"""The spools in a folder, and the removal of abandoned ones."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+from msgspec import Struct, field
+
+from otelprof._errors import InputError
+from otelprof._spool import folder, locks
+from otelprof._spool.books import Books
+from otelprof._spool.documents import read_manifest, read_status
+
+KEEP_ABANDONED_S = 7 * 24 * 3600
+MAX_ABANDONED = 256
+
+
+class SpoolInfo(Struct):
+    path: Path
+    alive: bool = False
+    shipping: bool = False
+    bytes: int = 0
+    books: Books = field(default_factory=Books)
+    problem: str | None = None
+    # False if it is foreign, damaged or of a newer format. Such a spool is left alone.
+    readable: bool = False
+
+
+def spools_in(root: Path) -> list[Path]:
+    try:
+        names = sorted(os.listdir(root))
+    except OSError:
+        return []
+    paths = (root / name for name in names if name.startswith(folder.SPOOL_PREFIX))
+    return [path for path in paths if os.path.lexists(path / folder.MANIFEST)]
+
+
+def _inspect(path: Path) -> SpoolInfo:
+    try:
+        read_manifest(path)
+        alive = locks.is_held(path / folder.JOB_LOCK)
+        shipping = locks.is_held(path / folder.SHIPPER_LOCK)
+    except (InputError, OSError) as error:
+        return SpoolInfo(path, problem=str(error))
+    status = read_status(path)
+    size = sum(folder.file_sizes(path).values())
+    return SpoolInfo(path, alive, shipping, size, status.books, status.problem, readable=True)
+
+
+def survey(root: Path) -> list[SpoolInfo]:
+    return [_inspect(path) for path in spools_in(root)]
+
+
+def prune_abandoned(root: Path, max_bytes: int) -> list[SpoolInfo]:
+    """Keep the newest spools that nobody holds, within limits. Returns those removed."""
+    abandoned = []
+    for spool in survey(root):
+        if spool.readable and not spool.alive and not spool.shipping:
+            with contextlib.suppress(OSError):
+                abandoned.append((time.time() - spool.path.stat().st_mtime, spool))
+    abandoned.sort(key=lambda aged: aged[0])
+    removed, total = [], 0
+    for count, (age_s, spool) in enumerate(abandoned):
+        total += spool.bytes
+        if age_s > KEEP_ABANDONED_S or count >= MAX_ABANDONED or total > max_bytes:
+            folder.remove_spool(spool.path)
+            if not spool.path.exists():
+                removed.append(spool)
+    return removed
