@@ -1,0 +1,50 @@
+"""Replaces attributes of other people's modules and classes, and puts them back."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from otelprof._guard import guard
+
+_ABSENT = object()
+
+
+class Patches:
+    """Changes that are undone together.
+
+    A wrapper can outlive `undo`, inside someone else's later patch or under a name that they
+    imported. It must then only call through, so it checks `active`.
+    """
+
+    def __init__(self) -> None:
+        self.active = True
+        self._undos: list[Callable[[], object]] = []
+
+    def wrap(self, owner: object, name: str, wrapper_of: Callable[[Any], Any]) -> None:
+        """Replace the function `owner.name` with `wrapper_of(function)`, if there is one."""
+        function = getattr(owner, name, None)
+        if function is not None:
+            self.replace(owner, name, functools.wraps(function)(wrapper_of(function)))
+
+    def replace(self, owner: object, name: str, value: object) -> None:
+        before = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+
+        def restore() -> None:
+            if vars(owner).get(name) is not value:
+                return  # Someone has patched over ours, and restoring would undo theirs.
+            if before is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, before)
+
+        self.on_undo(restore)
+
+    def on_undo(self, callback: Callable[[], object]) -> None:
+        self._undos.append(callback)
+
+    def undo(self) -> None:
+        self.active = False
+        while self._undos:
+            with guard("removing a hook"):
+                self._undos.pop()()
