@@ -1,0 +1,136 @@
+"""Turns what one rank did into measurements. No method blocks or raises."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from otelprof._analyse.summary import StepSummary
+from otelprof._analyse.totals import DeviceTotals
+from otelprof._guard import guard
+from otelprof._ship import metric_names as metric
+from otelprof._ship.range_labels import RangeLabels
+from otelprof._spool.books import Books
+
+if TYPE_CHECKING:
+    from otelprof._ship.meters import Meters
+
+_RECORDING = guard("recording metrics")
+_MAX_DEVICES = 64
+
+
+class JobMetrics:
+    """`meters` is None where metrics are off. `wake` has the hub look at the flags."""
+
+    def __init__(self, meters: "Meters | None", wake: Callable[[], None]) -> None:
+        self.meters = meters
+        # Has news that should not wait for the next periodic export.
+        self.urgent = False
+        self.closing = False
+        self.closed = threading.Event()
+        self._wake = wake
+        self._ranges = RangeLabels()
+        self._devices: set[str] = set()
+        self._stalled = False
+
+    def record_step(self, summary: StepSummary, exemplar: tuple[bytes, bytes] | None) -> None:
+        if (meters := self.meters) is None:
+            return
+        with _RECORDING:
+            with meters.lock:
+                _count_step(meters, summary)
+            ranges_ns: dict[str, int] = {}
+            for name, duration_ns in summary.ranges_ns.items():
+                label = self._ranges.of(name)
+                ranges_ns[label] = ranges_ns.get(label, 0) + duration_ns
+            context = meters.exemplar_context(exemplar)
+            meters.observe(metric.STEP_DURATION, _seconds(summary.duration_ns), context)
+            for label, duration_ns in ranges_ns.items():
+                meters.observe(metric.RANGE_DURATION, _seconds(duration_ns), context, label)
+
+    def record_window(self, totals: Sequence[DeviceTotals]) -> None:
+        if (meters := self.meters) is None or not totals:
+            return
+        with _RECORDING, meters.lock:
+            meters.add(metric.WINDOWS, 1)
+            for state, total_ns in (
+                ("busy", sum(step.busy_ns for step in totals)),
+                ("idle", sum(step.idle_ns for step in totals)),
+                ("compute", sum(step.compute_ns for step in totals)),
+                ("communication", sum(step.communication_ns for step in totals)),
+                ("exposed_communication", sum(step.exposed_ns for step in totals)),
+            ):
+                meters.set(metric.WINDOW_DEVICE_TIME, _seconds(total_ns) / len(totals), state)
+
+    def record_memory(self, device: str, allocated: int, reserved: int, peak: int) -> None:
+        if len(self._devices) < _MAX_DEVICES:
+            self._devices.add(device)
+        if (meters := self.meters) is None or device not in self._devices:
+            return
+        with _RECORDING, meters.lock:
+            meters.set(metric.MEMORY_ALLOCATED, allocated, device)
+            meters.set(metric.MEMORY_RESERVED, reserved, device)
+            meters.set(metric.MEMORY_PEAK, peak, device)
+
+    def record_health(self, books: Books, spool_bytes: int, paused_s: float, stalled: bool) -> None:
+        """`books` and `paused_s` are running totals."""
+        if (meters := self.meters) is None:
+            return
+        with _RECORDING, meters.lock:
+            meters.set(metric.SPANS, books.sent, "sent")
+            meters.set(metric.SPANS, books.folded, "folded")
+            meters.set(metric.SPANS, books.rejected, "rejected")
+            meters.set(metric.SPANS, books.dropped, "dropped")
+            meters.set(metric.SPOOL_SPANS, max(books.spooled, 0))
+            meters.set(metric.SPOOL_SIZE, spool_bytes)
+            meters.set(metric.PAUSED, float(paused_s))
+            meters.set(metric.STALLED, int(stalled))
+            if stalled and not self._stalled:
+                meters.add(metric.REMARKABLE_STEPS, 1, "stalled")
+        if stalled != self._stalled:
+            self._stalled = stalled
+            self.urgent = True
+            self._wake()
+
+    def close(self) -> threading.Event:
+        """Ask for a last export. The event is set when that has succeeded or failed."""
+        if (meters := self.meters) is None:
+            self.closed.set()
+        elif not self.closing:
+            with meters.lock:
+                # Prometheus shows a series' last value for minutes, and an ended job does not hang.
+                meters.set(metric.STALLED, 0)
+            self.closing = True
+            self._wake()
+        return self.closed
+
+
+def start_at_zero(meters: "Meters") -> None:
+    """Prometheus misses the increase that makes a series, so rare events need one beforehand."""
+    for reason in ("slow", "failed", "non_finite", "stalled"):
+        meters.add(metric.REMARKABLE_STEPS, 0, reason)
+    meters.add(metric.COMPILATIONS, 0, False)
+
+
+def _count_step(meters: "Meters", step: StepSummary) -> None:
+    meters.set(metric.STEP_NUMBER, step.number)
+    meters.add(metric.STEPS, 1)
+    if not step.disturbed:
+        meters.add(metric.STEADY_STEPS, 1)
+    if step.reason:
+        meters.add(metric.REMARKABLE_STEPS, 1, step.reason)
+    if step.samples > 0:
+        meters.add(metric.SAMPLES, step.samples)
+    if step.tokens > 0:
+        meters.add(metric.TOKENS, step.tokens)
+    if step.batch_elements > 0:
+        meters.add(metric.BATCH_ELEMENTS, step.batch_elements, step.disturbed)
+    if step.compilations > 0:
+        meters.add(metric.COMPILATIONS, step.compilations, step.disturbed)
+    for phase, duration_ns in step.phases_ns.items():
+        meters.add(metric.PHASE_TIME, _seconds(duration_ns), phase, step.disturbed)
+    rest_ns = step.duration_ns - sum(step.phases_ns.values())
+    meters.add(metric.PHASE_TIME, _seconds(rest_ns), "other", step.disturbed)
+
+
+def _seconds(duration_ns: int) -> float:
+    return max(duration_ns, 0) / 1e9
