@@ -1,0 +1,25 @@
+# Traces to Jaeger. It takes no metrics, so there is no pipeline for them; otelprof says so once.
+receivers:
+  otlp:
+    protocols:
+      grpc: {endpoint: "${env:LISTEN_HOST:-localhost}:4317"}
+      http: {endpoint: "${env:LISTEN_HOST:-localhost}:4318"}
+
+processors:
+  memory_limiter: {check_interval: 1s, limit_mib: 800, spike_limit_mib: 200}
+
+exporters:
+  otlp_grpc/jaeger:
+    endpoint: ${env:JAEGER_ENDPOINT:-jaeger:4317}
+    tls: {insecure: true}
+    timeout: 30s
+    retry_on_failure: {max_elapsed_time: 0s} # for ever
+    # In memory. When it is full, spans wait in otelprof's spool.
+    sending_queue:
+      sizer: bytes
+      queue_size: 50_000_000
+      batch: {min_size: 1_000_000, max_size: 3_000_000} # gRPC servers take 4 MiB
+
+service:
+  pipelines:
+    traces: {receivers: [otlp], processors: [memory_limiter], exporters: [otlp_grpc/jaeger]}

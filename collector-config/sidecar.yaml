@@ -1,0 +1,39 @@
+# Runs beside `otelprof watch`, in each pod or on each node. What it has accepted is on disk, so it
+# can be killed, or the backends can be away, with nothing lost.
+receivers:
+  otlp:
+    protocols:
+      grpc: {endpoint: "localhost:4317"}
+      http: {endpoint: "localhost:4318"}
+
+processors:
+  # Past the limit it refuses data, which then waits in otelprof's spool.
+  memory_limiter: {check_interval: 1s, limit_mib: 400, spike_limit_mib: 100}
+
+# The queue does the batching. The batch processor would acknowledge spans that are only in memory.
+exporters:
+  otlp_grpc/traces:
+    endpoint: ${env:TRACES_ENDPOINT:-otelprof-gateway:4317}
+    tls: {insecure: true}
+    timeout: 30s
+    retry_on_failure: {max_elapsed_time: 0s, max_interval: 15s} # for ever
+    sending_queue:
+      storage: file_storage
+      sizer: bytes
+      queue_size: 1_000_000_000
+      batch: {min_size: 1_000_000, max_size: 3_000_000} # gRPC servers take 4 MiB
+  otlp_http/metrics:
+    endpoint: ${env:METRICS_ENDPOINT:-http://otelprof-gateway:4318}
+    sending_queue: {storage: file_storage, num_consumers: 1} # one, to keep samples in order
+
+extensions:
+  file_storage:
+    directory: ${env:QUEUE_DIR:-/var/lib/otelcol}
+    create_directory: true
+  health_check: {endpoint: "0.0.0.0:13133"}
+
+service:
+  extensions: [file_storage, health_check]
+  pipelines:
+    traces: {receivers: [otlp], processors: [memory_limiter], exporters: [otlp_grpc/traces]}
+    metrics: {receivers: [otlp], processors: [memory_limiter], exporters: [otlp_http/metrics]}

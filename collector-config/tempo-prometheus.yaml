@@ -1,0 +1,29 @@
+# Traces to Tempo, and metrics to a Prometheus started with --web.enable-otlp-receiver.
+receivers:
+  otlp:
+    protocols:
+      grpc: {endpoint: "${env:LISTEN_HOST:-localhost}:4317"}
+      http: {endpoint: "${env:LISTEN_HOST:-localhost}:4318"}
+
+processors:
+  memory_limiter: {check_interval: 1s, limit_mib: 800, spike_limit_mib: 200}
+
+exporters:
+  otlp_grpc/tempo:
+    endpoint: ${env:TEMPO_ENDPOINT:-tempo:4317}
+    tls: {insecure: true}
+    timeout: 30s
+    retry_on_failure: {max_elapsed_time: 0s} # for ever
+    # In memory. When it is full, spans wait in otelprof's spool.
+    sending_queue:
+      sizer: bytes
+      queue_size: 50_000_000
+      num_consumers: 4 # 12 MB in flight, under Tempo's burst limit
+      batch: {min_size: 1_000_000, max_size: 3_000_000} # Tempo takes 4 MiB
+  otlp_http/prometheus:
+    endpoint: ${env:PROMETHEUS_ENDPOINT:-http://prometheus:9090/api/v1/otlp}
+
+service:
+  pipelines:
+    traces: {receivers: [otlp], processors: [memory_limiter], exporters: [otlp_grpc/tempo]}
+    metrics: {receivers: [otlp], processors: [memory_limiter], exporters: [otlp_http/prometheus]}
