@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from otelprof._errors import InputError
-from otelprof._read.profiles import Format, NotAProfile, format_of
+from otelprof._read.profiles import NSYS_REPORT_SUFFIXES, Format, Unrelated, format_of
 
 _PROFILE_NAME = re.compile(
     r"(?:(?:trace|profile|kineto).*\.json|\.xplane\.pb|\.prof|\.nsys-rep|\.qdrep)(?:\.gz|\.zst)?\Z",
@@ -16,7 +16,6 @@ _PROFILE_NAME = re.compile(
 )
 # Such a file may be a sound one of some other kind. If it is not, it may have been a profile.
 _DATA_NAME = re.compile(r"\.(?:json|sqlite)(?:\.gz|\.zst)?\Z", re.IGNORECASE)
-_SOUND = re.compile(r"holds no trace events|holds OTLP JSON|is an SQLite database")
 _XLA_JSON = re.compile(r"(.*)\.trace\.json(?:\.gz)?|perfetto_trace\.json\.gz")
 
 
@@ -105,15 +104,16 @@ class _Search:
         # macOS leaves a `._name` beside each file that it copies.
         if path.name.startswith("._"):
             return None
-        if path.suffix in (".nsys-rep", ".qdrep") and os.path.exists(path.with_suffix(".sqlite")):
+        if path.suffix in NSYS_REPORT_SUFFIXES and os.path.exists(path.with_suffix(".sqlite")):
             return None
         try:
             return format_of(path, thorough=named)
+        except Unrelated:
+            pass
         except InputError as error:
-            sound = isinstance(error, NotAProfile) and _SOUND.search(str(error))
-            if (named or _DATA_NAME.search(path.name)) and not sound:
+            if named or _DATA_NAME.search(path.name):
                 self.found.errors.append(str(error))
-            return None
+        return None
 
 
 def _natural(path: Path) -> tuple[list[str], str]:

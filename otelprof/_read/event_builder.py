@@ -1,4 +1,4 @@
-"""Turning events into slices and marks. `add` runs once an event, so it does as little as it can."""
+"""Turning events into slices and marks. `add` sees every event, so it does the least it can."""
 
 from array import array
 from collections import defaultdict

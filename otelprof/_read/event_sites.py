@@ -9,11 +9,11 @@ from msgspec import Raw
 from otelprof import _attributes as names
 from otelprof._model import Attributes, Kind, Value
 from otelprof._read import tensors
-from otelprof._read.nccl import collective_name
 from otelprof._read.event_stream import value_of
 from otelprof._read.fields import attribute_value, whole
 from otelprof._read.frames import frame_attributes, stack_attributes
 from otelprof._read.names import clean_text, split_volatile
+from otelprof._read.nccl import collective_name
 
 _KINDS: dict[str, Kind] = {
     "cpu_op": "op",
@@ -32,9 +32,6 @@ _LAUNCH = re.compile(r"(cuda|hip|xpu|mtia|glow|hpu|npu|musa|mlu|privateuse1)_(?:
 # torch marks these with the same call as users mark their ranges.
 _BACKEND_CALL = re.compile(r"(?:nccl|rccl|gloo|mpi|ucc|xccl|ccl|hccl|mccl|cncl):(?!:)(\w+)")
 _COLLECTIVE_OP = re.compile(r"(?:c10d|_?c10d_functional\w*)::(\w+)")
-_COLLECTIVE = re.compile(
-    r"allreduce|allgather|reducescatter|alltoall|broadcast|barrier|reduce|gather|scatter|send|recv"
-)
 _RENAMED = {
     "Module Hierarchy": names.MODULE,
     "Flops": names.FLOPS,
@@ -178,8 +175,7 @@ def _collective(
     elif kind == "kernel":
         collective = collective_name(name)
     elif call := _BACKEND_CALL.match(name) or _COLLECTIVE_OP.match(name):
-        known = _COLLECTIVE.search(call[1].replace("_", ""))
-        collective = known[0] if known else None
+        collective = collective_name(f"c10d::{call[1]}")
         dtypes = inputs.get(names.INPUT_DTYPES)
         # A backend's call lists just its inputs. An op lists its outputs first.
         if call.re is _BACKEND_CALL and isinstance(dtypes, tuple) and isinstance(shapes, list):

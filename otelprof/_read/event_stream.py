@@ -58,7 +58,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 class EventStream:
-    """Iterate for batches of events. `header` holds the other top-level fields once that is over."""
+    """Iterate for batches of events. `header` holds the other top-level fields after that."""
 
     def __init__(self, source: Source) -> None:
         self.header: dict[str, Raw] = {}

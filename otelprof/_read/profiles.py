@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import Literal
@@ -15,13 +14,14 @@ from otelprof._read.steps import apply_step_range
 
 Format = Literal["trace_events", "xplane", "nsys", "pprof"]
 
-_BINARY: tuple[Format, ...] = ("nsys", "xplane", "pprof")
-_TRACE_OBJECT = re.compile(rb'"(?:traceEvents|deviceProperties|distributedInfo)"\s*:')
-_TRACE_ARRAY = re.compile(rb'\[[\s,]*\{.*?"ph"\s*:', re.DOTALL)
+NSYS_REPORT_SUFFIXES = (".nsys-rep", ".qdrep")
 _NSYS_REPORT = b"NVIDIA Tegra Profiler Report"
+_NSYS_TABLE = re.compile(rb"StringIds|TARGET_INFO_|NVTX_EVENTS|CUPTI_ACTIVITY_KIND")
+_BINARY: tuple[Format, ...] = ("nsys", "xplane", "pprof")
+_TRACE_OBJECT = re.compile(rb'\{.*?"(?:traceEvents|deviceProperties|distributedInfo)"\s*:', re.S)
+_TRACE_ARRAY = re.compile(rb'\[[\s,]*\{.*?"ph"\s*:', re.S)
+_OTLP = re.compile(rb'\{\s*"resource_?(?:spans|metrics|logs)"', re.IGNORECASE)
 _FOREIGN = {
-    rb'\{\s*"resource(?:Spans|Metrics|Logs|_spans)"': "it holds OTLP JSON, which is output "
-    "rather than a profile; the Collector's otlpjsonfile receiver can send it",
     rb"PK\x03\x04": "it is a zip archive or a torch checkpoint, not a profile",
     rb"(?s:.{257})ustar": "it is a tar archive; unpack it first",
     rb"BZh|\xfd7zXZ|\x04\x22\x4d\x18": "only gzip and zstd compression are read; unpack it first",
@@ -29,55 +29,59 @@ _FOREIGN = {
     rb"\xff\xfe|\xfe\xff": "it is UTF-16 text; convert it to UTF-8 first",
     rb"version https://git-lfs": "it is a Git LFS pointer; fetch the file with `git lfs pull`",
     rb"\x80[\x02-\x05]": "it is a Python pickle, which is never loaded",
-    rb"SQLite format 3": "it is an SQLite database, but no Nsight Systems export",
-    rb"(?:\[\s*){64}": "it is JSON nested past any trace's depth, with no trace events",
-    rb"[\[{]": "it is JSON, but holds no trace events",
+    rb'(?:\[\s*|\{\s*"\w*"\s*:\s*){64}': "it is JSON nested past the limit, with no trace events",
+    rb"": "it is not a Trace Event, XPlane, Nsight Systems or JAX memory profile",
 }
 
 
-class NotAProfile(InputError):
-    """A file that is empty, or in no format that is read."""
+class Unrelated(InputError):
+    """A JSON or SQLite file that seems sound, and is about something else."""
 
 
 def read_profile(path: Path, *, step_range: str | None = None) -> list[Timeline]:
     """The timeline of each process in a profile of any format. Raises `InputError`."""
     form = format_of(path, thorough=True)
-    read: Callable[[Path], list[Timeline]]
-    read = getattr(import_module(f"otelprof._read.{form}"), f"read_{form}")
-    timelines = read(path)
+    reader = import_module(f"otelprof._read.{form}")
+    timelines: list[Timeline] = getattr(reader, f"read_{form}")(path)
     if step_range and timelines:
         apply_step_range(timelines, step_range)
     return timelines
 
 
 def format_of(path: Path, *, thorough: bool) -> Format:
-    """With `thorough`, a long JSON object may be a trace whose events come late."""
+    """With `thorough`, a JSON or SQLite file whose start leaves doubt is left to its reader."""
     with open_source(path) as source:
         head = source.read(HEAD_BYTES)
-        if not head:
-            raise NotAProfile(f"{path}: {source.damage or 'it is empty'}")
         text = head.removeprefix(BYTE_ORDER_MARK).lstrip()
         while not text and (more := source.read(HEAD_BYTES)):
             text = more.lstrip()
-    if (text.startswith(b"{") and _TRACE_OBJECT.search(text)) or _TRACE_ARRAY.match(text):
+        if not text:
+            raise InputError(f"{path}: {source.damage or 'it is empty'}")
+    if _OTLP.match(text):
+        raise Unrelated(
+            f"{path}: it holds OTLP JSON, not a profile; "
+            "the Collector's otlpjsonfile receiver can send it"
+        )
+    # An XPlane starts with a newline and a length, which can pass for the start of JSON.
+    if b"\0" in head[:256] or b"\x12" in head[:256] or not text.startswith((b"{", b"[")):
+        for form in _BINARY:
+            if import_module(f"otelprof._read.{form}").looks_like(head):
+                if form == "nsys" and not thorough and not _NSYS_TABLE.search(head):
+                    raise Unrelated(f"{path}: it is no Nsight Systems export")
+                return form
+    if _TRACE_OBJECT.match(text) or _TRACE_ARRAY.match(text):
         return "trace_events"
-    for form in _BINARY:
-        if import_module(f"otelprof._read.{form}").looks_like(head):
-            return form
-    if head.startswith(_NSYS_REPORT) or path.suffix in (".nsys-rep", ".qdrep"):
+    if head.startswith(_NSYS_REPORT) or path.suffix in NSYS_REPORT_SUFFIXES:
         export = shlex.quote(str(path.with_suffix(".sqlite")))
         raise InputError(
             f"{path}: only Nsight Systems reads its reports; export this one with "
             f"`nsys export --type sqlite --output {export} {shlex.quote(str(path))}`"
         )
-    cause = next((cause for start, cause in _FOREIGN.items() if re.match(start, text)), None)
-    if cause == _FOREIGN[rb"[\[{]"]:
-        if len(head) == HEAD_BYTES:
-            if thorough and (text.startswith(b"{") or re.match(rb"\[\s*\{", text)):
-                return "trace_events"
-        elif not re.search(rb"[\]}]\s*\Z", text):
-            cause = "it is JSON that is cut short before any trace event"
-    if not text:
-        cause = "it is empty"
-    unknown = "it is not a Trace Event, XPlane, Nsight Systems or JAX memory profile"
-    raise NotAProfile(f"{path}: {source.damage or cause or unknown}")
+    start, cause = next(pair for pair in _FOREIGN.items() if re.match(pair[0], text))
+    if not start and re.match(rb'\{\s*(?:["}]|\Z)|\[\s*(?:["\[\]{\d-]|\Z)', text):
+        if len(head) == HEAD_BYTES and thorough and re.match(rb"\[?\s*\{", text):
+            return "trace_events"
+        if len(head) == HEAD_BYTES or text.rstrip().endswith((b"]", b"}")):
+            raise Unrelated(f"{path}: it is JSON, but holds no trace events")
+        cause = "it is JSON that is cut short before any trace event"
+    raise InputError(f"{path}: {source.damage or cause}")

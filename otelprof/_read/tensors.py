@@ -100,6 +100,7 @@ def _conv2d_flops(shapes: list[Any], concrete: list[Any]) -> int:
             + 1
             for axis in (0, -1)
         )
-        return 2 * batch * positions * prod(kernel) * inputs * outputs // int(str(concrete[6]))
+        products: int = batch * positions * prod(kernel) * inputs * outputs
+        return 2 * products // int(str(concrete[6]))
     except (ValueError, IndexError, ZeroDivisionError):  # `padding="same"` is not recorded
         return 0

@@ -31,6 +31,7 @@ _FORMAT_FIELDS = re.compile(
     r"|stackFrames|samples|systemTraceEvents|powerTraceAsString|controllerTraceDataKey"
 )
 _VERSION = re.compile(r"(?:cuda|cupti|hip|roctracer|rocprofiler)\w*_version")
+_XLA_PLANE = re.compile(r"/host:CPU|/device:[A-Z]+:\d")
 _MAX_METADATA = 100
 
 
@@ -53,6 +54,10 @@ def read_trace_events(path: Path) -> list[Timeline]:
         kineto = "schemaVersion" in header or not _KINETO_CATEGORIES.isdisjoint(builder.kinds)
         if kineto:
             timelines = [_as_kineto(whole_file, builder, header)]
+        elif any(map(_XLA_PLANE.search, builder.lanes.process_names.values())):
+            from otelprof._read.xla_events import as_xla  # which loads protobuf
+
+            timelines = [as_xla(whole_file, builder.lanes, path)]
         else:
             timelines = _by_process(whole_file, builder, header)
         for timeline in timelines:
