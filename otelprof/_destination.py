@@ -25,6 +25,7 @@ HTTP_PORT = 4318
 _LONGEST_TIMEOUT_S = 86_400.0
 _PREFIX = "OTEL_EXPORTER_OTLP_"
 _SIGNAL_PATH = re.compile(r"/v1/(traces|metrics)/?$")
+_HOST = re.compile(r"[\w:%-]{1,63}(\.[\w-]{1,63})*\.?")
 _URL_SAFE = "/%:@!$&'()*+,;=?~"
 
 
@@ -194,7 +195,7 @@ def _parse_url(endpoint: _Choice) -> SplitResult:
             problem = "the scheme must be http or https, also for gRPC"
         elif "@" in url.path + url.fragment or ("@" in url.query and "=" not in url.query):
             problem = "percent-encode any / ? # or @ in its password or path"
-        elif not re.fullmatch(r"[\w.:%-]+", url.hostname or "", re.ASCII):
+        elif not _HOST.fullmatch(url.hostname or "") or not url.netloc.rpartition("@")[2].isascii():
             problem = "it has no valid host name"
         elif not text.isprintable():
             problem = "it holds a control character"

@@ -101,7 +101,7 @@ class GrpcTransport:
             trailers.get("grpc-status-details-bin"), trailers.get("google.rpc.retryinfo-bin")
         )
         if code == "RESOURCE_EXHAUSTED" and delay_s is None:
-            if detail.startswith("CLIENT: Received message larger"):
+            if "CLIENT: Received message larger" in detail:
                 # Only a call that succeeded has a message.
                 return Accepted(0, problems.answered("with more than 4 MiB", ""))
             return TooLarge(problems.answered(code, detail))
@@ -123,6 +123,8 @@ class GrpcTransport:
         problems, words = self._problems, detail.lower()
         if code == "DEADLINE_EXCEEDED" and "deadline exceeded" in words:
             return problems.no_answer()
+        if words.startswith(("stream removed", "socket closed", "recvmsg", "sendmsg")):
+            return problems.hung_up()
         connecting = words.startswith(("failed to connect", "dns resolution", "errors resolving"))
         if code != "UNAVAILABLE" or not connecting:
             return problems.answered(code, detail)
@@ -138,12 +140,12 @@ class GrpcTransport:
             return problems.expects_plain_text()
         if "has expired" in words:
             return problems.expired()
-        if "certificate_verify_failed" in words:
-            return problems.untrusted(
-                detail.rpartition("CERTIFICATE_VERIFY_FAILED")[2].strip(": )")
-            )
+        if "certificate_verify_failed" in words or "signature failure" in words:
+            return problems.untrusted(detail.removesuffix(": OK").rpartition(":")[2])
         if "hostname verification" in words or "peer name" in words:
             return problems.wrong_name()
+        if "create security handshaker" in words:
+            return problems.unusable_certificates("gRPC could not load them")
         if "alert" in words:
             return problems.wants_client_certificate()
         if any(sign in words for sign in ("closed", "reset", "end of tcp", "broken pipe")):

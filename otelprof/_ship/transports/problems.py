@@ -7,11 +7,13 @@ from urllib.parse import quote, unquote
 from otelprof._destination import GRPC_PORT, HTTP_PORT, Destination
 from otelprof._ship.transports.outcome import Accepted, Refused
 
+# How every sentence about the receiver's certificate starts.
+BAD_CERTIFICATE = "the certificate of"
 _MAX_QUOTE = 300
 # Hiding anything shorter would garble the text and protect nothing.
 _SHORTEST_SECRET = 3
 
-_CHECK_HEADERS = "check the credentials in OTEL_EXPORTER_OTLP_HEADERS or the headers setting"
+CHECK_HEADERS = "check the credentials in OTEL_EXPORTER_OTLP_HEADERS or the headers setting"
 
 
 class Problems:
@@ -34,7 +36,7 @@ class Problems:
         return f"{said}; {advice}" if advice else said
 
     def unauthorized(self, status: str, detail: str) -> str:
-        return self.answered(status, detail, _CHECK_HEADERS)
+        return self.answered(status, detail, CHECK_HEADERS)
 
     def unsupported(self, status: str, detail: str) -> Refused:
         advice = f"check that this port and path receive OTLP {self._destination.signal}"
@@ -79,18 +81,18 @@ class Problems:
 
     def untrusted(self, detail: str) -> str:
         return (
-            f"the certificate of {self._where} is not trusted ({self.quote(detail)}); "
+            f"{BAD_CERTIFICATE} {self._where} is not trusted ({self.quote(detail)}); "
             "set OTEL_EXPORTER_OTLP_CERTIFICATE to its authority's PEM file"
         )
 
     def wrong_name(self) -> str:
         return (
-            f"the certificate of {self._where} is for another host; "
+            f"{BAD_CERTIFICATE} {self._where} is for another host; "
             "use a name that it lists in the endpoint"
         )
 
     def expired(self) -> str:
-        return f"the certificate of {self._where} has expired; renew it, or check this clock"
+        return f"{BAD_CERTIFICATE} {self._where} has expired; renew it, or check this clock"
 
     def wants_client_certificate(self) -> str:
         return f"{self._where} refused the TLS handshake; {self._client_certificate_advice()}"
@@ -103,7 +105,7 @@ class Problems:
 
     def hung_up(self) -> str:
         advice = (
-            self._client_certificate_advice()
+            f"check the protocol, and {self._client_certificate_advice()}"
             if self._destination.tls
             else "check the protocol, and whether it expects TLS (https://)"
         )

@@ -1,0 +1,106 @@
+"""`otelprof receive`: write what arrives over OTLP to JSON lines files."""
+
+import os
+import signal
+import threading
+from pathlib import Path
+from typing import Any
+
+import click
+
+from otelprof._destination import GRPC_PORT, HTTP_PORT
+from otelprof._errors import UsageError
+from otelprof._ship.decode import count_spans
+from otelprof._ship.otlp_json import JsonLinesFile
+from otelprof._ship.receiver import Receiver
+
+_PORT = click.IntRange(0, 65535)
+
+
+class _Files:
+    def __init__(self, traces: str, metrics: str | None) -> None:
+        if metrics and os.path.realpath(metrics) == os.path.realpath(traces):
+            raise UsageError("--out and --metrics-out must differ: a file holds one signal")
+        self.spans = self.exports = 0
+        self.failure: str | None = None
+        self.traces = JsonLinesFile(traces, append=True)
+        self.metrics = JsonLinesFile(metrics, append=True) if metrics else None
+        # This one is made only if metrics come, and never beside a pipe or a device.
+        self._beside = None
+        if traces != "-" and os.path.isfile(traces) and not os.path.islink(traces):
+            self._beside = Path(traces).with_suffix(".metrics.jsonl")
+
+    def write_traces(self, message: Any) -> None:
+        if spans := count_spans(message):
+            self._write(self.traces, message)
+            self.spans += spans
+
+    def write_metrics(self, message: Any) -> None:
+        if self.metrics is None and self._beside:
+            try:
+                self.metrics = JsonLinesFile(self._beside, append=True)
+            except UsageError as error:
+                self._beside = None
+                click.echo(f"otelprof: metrics are discarded: {error}", err=True)
+        if self.metrics and message.resource_metrics:
+            self._write(self.metrics, message)
+            self.exports += 1
+
+    def close(self) -> None:
+        self.traces.close()
+        if self.metrics:
+            self.metrics.close()
+
+    def _write(self, file: JsonLinesFile, message: Any) -> None:
+        try:
+            file.write(message)
+        except OSError as error:
+            if self.failure is None:
+                self.failure = f"cannot write {file.name}: {error.strerror}"
+                click.echo(f"otelprof: {self.failure}; senders are told to retry", err=True)
+            raise
+
+
+@click.command("receive")
+@click.option(
+    "--out",
+    "-o",
+    default="traces.jsonl",
+    show_default=True,
+    metavar="FILE",
+    help="Append traces here. - is standard output.",
+)
+@click.option(
+    "--metrics-out",
+    metavar="FILE",
+    help="Append metrics here. By default NAME.metrics.jsonl beside --out.",
+)
+@click.option("--grpc-port", type=_PORT, default=GRPC_PORT, show_default=True, help="0 picks one.")
+@click.option("--http-port", type=_PORT, default=HTTP_PORT, show_default=True, help="0 picks one.")
+def command(out: str, metrics_out: str | None, grpc_port: int, http_port: int) -> int:
+    """Receive OTLP on loopback and write OTLP JSON lines, until interrupted."""
+    to_stderr = "-" in (out, metrics_out)
+    files = _Files(out, metrics_out)
+    stop = threading.Event()
+    previous = {
+        number: signal.signal(number, lambda *_: stop.set())
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        with Receiver(
+            files.write_traces, files.write_metrics, grpc_port=grpc_port, http_port=http_port
+        ) as receiver:
+            click.echo(f"OTLP/gRPC  {receiver.grpc_endpoint}", err=to_stderr)
+            click.echo(f"OTLP/HTTP  {receiver.http_endpoint}", err=to_stderr)
+            click.echo(f"Writing to {out}. Ctrl-C stops.", err=to_stderr)
+            # A signal that lands on another thread does not end a wait with no timeout.
+            while not stop.wait(0.25):
+                pass
+    finally:
+        files.close()
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    click.echo(f"Wrote {files.spans:,} spans to {out}", err=to_stderr)
+    if files.metrics:
+        click.echo(f"Wrote {files.exports:,} metric exports to {files.metrics.name}", err=to_stderr)
+    return 1 if files.failure else 0

@@ -1,0 +1,1 @@
+"""The checks behind `otelprof doctor`. Each returns lines to show."""

@@ -1,0 +1,111 @@
+"""The receiver, and `otelprof receive`, as other OTLP senders see them."""
+
+import gzip
+import http.client
+import json
+import math
+import signal
+import subprocess
+import sys
+from contextlib import closing
+from urllib.parse import urlsplit
+
+import pytest
+from opentelemetry.exporter.otlp.proto.grpc.metric_exporter import OTLPMetricExporter
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+
+from otelprof._cli.main import main
+from otelprof._ship.otlp_json import from_json, to_json
+from otelprof._ship.receiver import Receiver
+from otelprof._ship.request import Request
+from tests.support.delivery import deliver
+from tests.support.receiver import receiver, spans_in_file  # noqa: F401
+from tests.support.requests import make_message, make_request
+
+PROTOBUF = {"Content-Type": "application/x-protobuf"}
+JSON = {"Content-Type": "application/json"}
+
+
+def post(endpoint, body, headers, path="/v1/traces"):
+    with closing(http.client.HTTPConnection(urlsplit(endpoint).netloc, timeout=60)) as connection:
+        connection.request("POST", path, body, headers)
+        return connection.getresponse().status
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_the_command_writes_each_signal_to_its_file_and_stops_cleanly(tmp_path, stop):
+    command = [sys.executable, "-m", "otelprof", "receive", "--out", tmp_path / "run.jsonl"]
+    command += ["--grpc-port", "0", "--http-port", "0"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes) as process:
+        try:
+            by_grpc, by_http = (process.stdout.readline().split()[-1] for _ in range(2))
+            assert deliver(make_request(5), by_grpc, COMPRESSION="gzip").sent == 5
+            traces = TracerProvider()
+            traces.add_span_processor(SimpleSpanProcessor(OTLPSpanExporter(by_http)))
+            meters = MeterProvider([PeriodicExportingMetricReader(OTLPMetricExporter(by_grpc))])
+            with traces.get_tracer("test").start_as_current_span("stock") as span:
+                meters.get_meter("test").create_histogram("took").record(2.5)
+            meters.shutdown()
+            traces.shutdown()
+        finally:
+            process.send_signal(stop)
+        out, err = process.communicate(timeout=60)
+    assert (process.returncode, err) == (0, "")
+    assert "Wrote 6 spans" in out
+    assert spans_in_file(tmp_path / "run.jsonl")[-1].name == "stock"
+    metrics = json.loads((tmp_path / "run.metrics.jsonl").read_text())
+    histogram = metrics["resourceMetrics"][0]["scopeMetrics"][0]["metrics"][0]["histogram"]
+    [point] = histogram["dataPoints"]
+    assert (histogram["aggregationTemporality"], point["count"], point["sum"]) == (2, "1", 2.5)
+    assert point["exemplars"][0]["traceId"] == f"{span.get_span_context().trace_id:032x}"
+
+
+@pytest.mark.parametrize("taken", ["grpc", "http"])
+def test_a_port_in_use_is_bad_usage(receiver, taken, tmp_path, capsys):  # noqa: F811
+    ports = {"grpc": 0, "http": 0, taken: urlsplit(getattr(receiver, f"{taken}_endpoint")).port}
+    flags = [f"--{name}-port={port}" for name, port in ports.items()]
+    assert main(["receive", f"--out={tmp_path / 'out'}", *flags]) == 2
+    assert f"port {ports[taken]}" in capsys.readouterr().err
+
+
+def test_http_takes_json_gzip_and_chunks_and_refuses_the_rest(receiver):  # noqa: F811
+    url, body = receiver.http_endpoint, make_request(1).body
+    zipped = PROTOBUF | {"Content-Encoding": "gzip"}
+    assert post(url, b'{"unknown": 1,' + to_json(make_message(1))[1:], JSON) == 200
+    assert post(url, gzip.compress(body), zipped) == 200
+    assert post(url, iter([body[:9], body[9:]]), PROTOBUF) == 200
+    assert [request.body for request in receiver.requests] == [body] * 3
+    for bad in (b"[]", b"{", b'{"resourceSpans": 3}', b'{"traceId": "xyz"}', b"\xff"):
+        assert post(url, bad, JSON) == post(url, bad, zipped) == 400
+    assert post(url, b"\xff", PROTOBUF) == post(url, gzip.compress(body)[:-9], zipped) == 400
+    assert post(url, gzip.compress(bytes(65 << 20), 1), zipped) == 413
+    assert post(url, body, {"Content-Type": "text/plain"}) == 415
+    assert post(url, body, PROTOBUF, "/v1/logs") == 404
+    assert deliver(Request(b"\xff", 1), receiver.grpc_endpoint).rejected == 1
+    assert len(receiver.requests) == 3
+
+
+def test_what_cannot_be_written_is_left_with_the_sender():
+    def full(message):
+        raise OSError("No space left")
+
+    with Receiver(full) as failing:
+        for endpoint in (failing.grpc_endpoint, failing.http_endpoint):
+            assert deliver(make_request(2), endpoint).unsent.spans == 2
+
+
+def test_json_spells_out_non_finite_numbers_and_bytes():
+    message = make_message(1)
+    attributes = message.resource_spans[0].resource.attributes
+    for number in (math.nan, math.inf, -math.inf):
+        attributes.add(key="n").value.double_value = number
+    attributes.add(key="b").value.bytes_value = b"\xff"
+    written = json.loads(to_json(message))["resourceSpans"][0]["resource"]["attributes"]
+    values = [value for pair in written[1:] for value in pair["value"].values()]
+    assert values == ["NaN", "Infinity", "-Infinity", "/w=="]
+    assert to_json(from_json(to_json(message), type(message))) == to_json(message)

@@ -1,0 +1,36 @@
+"""Drive a courier from a test, with no waiting."""
+
+from contextlib import closing
+
+from otelprof._destination import resolve_destination
+from otelprof._settings import resolve_settings
+from otelprof._ship.courier import open_courier
+
+
+class Patience:
+    """A `keep_trying` that allows some retries and remembers what it was told."""
+
+    def __init__(self, retries=0):
+        self.retries = retries
+        self.problems, self.delays = [], []
+
+    def __call__(self, problem, delay_s):
+        self.problems.append(problem)
+        self.delays.append(delay_s)
+        return len(self.problems) <= self.retries
+
+
+def courier_to(endpoint=None, **options):
+    """Upper-case options are `OTEL_EXPORTER_OTLP_*` variables, and the rest are settings."""
+    environ = {f"OTEL_EXPORTER_OTLP_{k}": str(v) for k, v in options.items() if k.isupper()}
+    given = {name: value for name, value in options.items() if name.islower()}
+    settings = resolve_settings({"endpoint": endpoint, **given}, {})
+    return closing(open_courier(resolve_destination(settings, "traces", environ)))
+
+
+def deliver(request, endpoint=None, patience=None, **options):
+    with courier_to(endpoint, **options) as courier:
+        receipt = courier.deliver(request, patience or Patience())
+    unsent = receipt.unsent.spans if receipt.unsent else 0
+    assert receipt.sent + receipt.rejected + unsent == request.spans
+    return receipt
