@@ -2,7 +2,8 @@
 
 from array import array
 from collections import defaultdict
-from operator import itemgetter
+from collections.abc import Iterator
+from operator import attrgetter, itemgetter
 
 import msgspec
 from msgspec import Raw
@@ -13,11 +14,11 @@ from otelprof._read.anchor import last_ns
 from otelprof._read.event_lanes import Lanes, Place
 from otelprof._read.event_sites import Describer, kind_of, launch_family
 from otelprof._read.event_stream import ABSENT, Event, text_of
-from otelprof._read.event_times import YEAR_NS, nanoseconds
+from otelprof._read.event_times import YEAR_NS, all_nanoseconds, nanoseconds
 from otelprof._read.fields import whole
 
-# Arrows between slices. Kineto's only repeat the correlation ids.
-_FLOWS = frozenset("stf")
+# `s`, `t` and `f` are arrows between slices. Kineto's only repeat the correlation ids.
+_PASSED_OVER = frozenset("Xstf")
 _BEGINS, _ENDS, _ASYNC = frozenset("BbS"), frozenset("EeF"), frozenset("bSeFnTp")
 _WORK = ("kernel", "memcpy", "memset")
 _COPIES = "gpu_user_annotation"
@@ -32,7 +33,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, has_devices: bool = True) -> None:
         self.slices: list[Slice] = []
         self.marks: list[Mark] = []
         self.lanes = Lanes()
@@ -43,6 +44,7 @@ class Builder:
         self.bad_durations = 0
         self.stray_ends = 0
         self.unfinished: list[Slice] = []
+        self._has_devices = has_devices
         self._describer = Describer()
         self._sites: dict[bytes, Site] = {}
         self._mark_sites: dict[bytes, tuple[str, Lane, Attributes]] = {}
@@ -58,22 +60,15 @@ class Builder:
 
     def add(self, events: list[Event]) -> None:
         keep, kinds, sites, sequences = self.slices.append, self.kinds, self._sites, self._sequences
-        for event in events:
-            if event.ph != "X":
-                if event.ph not in _FLOWS:
-                    self._add_other(event)
+        has_devices = self._has_devices
+        complete = [event for event in events if event.ph == "X"]
+        if len(complete) < len(events):
+            for event in [event for event in events if event.ph not in _PASSED_OVER]:
+                self._add_other(event)
+        for event, start in zip(complete, all_nanoseconds([e.ts for e in complete]), strict=True):
+            if start is None:
+                self.timeless += 1
                 continue
-            written = bytes(event.ts)
-            try:
-                if written[-4:-3] == b".":
-                    start = int(written.replace(b".", b""))
-                else:
-                    start = int(written) * 1000
-            except ValueError:
-                if (exact := nanoseconds(written)) is None:
-                    self.timeless += 1
-                    continue
-                start = exact
             duration = event.dur
             if 0.0 <= duration < _LONGEST_US:
                 end = start + (duration * 1000.0).__round__()
@@ -111,26 +106,22 @@ class Builder:
 
             item = Slice(site, start, end)
             try:
-                if correlation is not None:
-                    if kind == "launch":
-                        item.flow = int(correlation)
-                    else:
-                        item.cause = int(correlation)
-                        self._work_ids.append(int(external or 0))
-                        self._work.append(item)
+                if kind == "op" or kind == "range":
+                    if sequence is not None:
+                        number = int(sequence)
+                        item.detail = sequences.get(number) or self._sequence(number)
+                    if external is not None and has_devices:
+                        self._op_ids.append(int(external))
+                        self._ops.append(item)
+                elif kind == "launch":
+                    item.flow = int(correlation or 0)
                 elif category == _COPIES:
                     self._copies.append(item)
                     continue
-                elif external is not None and kind != "launch":
-                    if kind in _WORK:
-                        self._work_ids.append(int(external))
-                        self._work.append(item)
-                    else:
-                        self._op_ids.append(int(external))
-                        self._ops.append(item)
-                if sequence is not None:
-                    number = int(sequence)
-                    item.detail = sequences.get(number) or self._sequence(number)
+                elif correlation is not None or kind in _WORK:
+                    item.cause = int(correlation or 0)
+                    self._work_ids.append(int(external or 0))
+                    self._work.append(item)
             except (ValueError, OverflowError):
                 pass  # An id that is no number links nothing.
             keep(item)
@@ -169,12 +160,12 @@ class Builder:
 
     def finish_links(self) -> None:
         """Tie work that has no launch to its op, and keep the device's copies of lost ranges."""
-        launched = {item.flow for item in self.slices if item.flow} if self._work else set()
-        pairs = list(zip(self._work, self._work_ids, strict=True)) if self._work else []
         # Some versions merely repeat the correlation id, which would name an unrelated op.
-        if any(number and number != item.cause for item, number in pairs):
-            orphans = [pair for pair in pairs if pair[1] and pair[0].cause not in launched]
-            wanted = {number for _, number in orphans}
+        if any(number and number != item.cause for item, number in self._work_with_ids()):
+            unlaunched = {item.cause for item in self._work}
+            unlaunched.difference_update(filter(None, map(attrgetter("flow"), self.slices)))
+            orphans = [pair for pair in self._work_with_ids() if pair[0].cause in unlaunched]
+            wanted = {number for _, number in orphans if number}
             found = zip(self._op_ids, self._ops, strict=True) if wanted else ()
             ops = {number: op for number, op in found if number in wanted}
             for item, number in orphans:
@@ -183,6 +174,9 @@ class Builder:
         if self._copies:
             on_host = {item.site.name for item in self.slices if item.site.kind != "other"}
             self.slices += [item for item in self._copies if item.site.name not in on_host]
+
+    def _work_with_ids(self) -> Iterator[tuple[Slice, int]]:
+        return zip(self._work, self._work_ids, strict=True)
 
     def _add_other(self, event: Event) -> None:
         phase = event.ph

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections import defaultdict
+from functools import lru_cache
 from operator import attrgetter
 
 from otelprof import _attributes as names
@@ -108,6 +109,7 @@ def _place(file: str, line: int, function: str) -> Attributes:
     return (names.CODE_FUNCTION, function), (names.CODE_FILE, file), (names.CODE_LINE, line)
 
 
+@lru_cache(maxsize=4096)
 def _is_users(file: str) -> bool:
     """torch writes paths relative to `sys.path`, so the standard library's start with a module."""
     top = file.partition("/")[0].removesuffix(".py")

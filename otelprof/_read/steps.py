@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from otelprof import _attributes as names
-from otelprof._model import Detail, Slice, Step, Timeline, Value
+from otelprof._model import Detail, Lane, Site, Slice, Step, Timeline, Value
 from otelprof._read.fields import whole
 
 _NUMBER_KEYS = (names.ARGS_PREFIX + "step", names.ARGS_PREFIX + "step_num", "step", "step_num")
@@ -16,7 +16,8 @@ def take_steps(timeline: Timeline, markers: Iterable[tuple[Slice, int | None]]) 
 
     Steps cannot overlap, so a marker that is mostly inside an earlier one stays, as a range.
     """
-    steps, taken, lap = timeline.steps, set(), 0
+    steps, lap = timeline.steps, 0
+    taken = Site("", "step", Lane())
     for item, number in sorted(markers, key=lambda pair: (pair[0].start_ns, -pair[0].end_ns)):
         if steps and item.start_ns + item.end_ns < 2 * steps[-1].end_ns:
             item.site.kind = "range"
@@ -34,9 +35,9 @@ def take_steps(timeline: Timeline, markers: Iterable[tuple[Slice, int | None]]) 
         step = Step(number, item.start_ns, item.end_ns, item.site.lane, lap)
         step.detail = detail if detail != Detail() else None
         steps.append(step)
-        taken.add(id(item))
-    if taken:
-        timeline.slices = [item for item in timeline.slices if id(item) not in taken]
+        item.site = taken
+    if steps:
+        timeline.slices = [item for item in timeline.slices if item.site is not taken]
 
 
 def apply_step_range(timelines: list[Timeline], name: str) -> None:

@@ -36,9 +36,9 @@ _MAX_METADATA = 100
 
 
 def read_trace_events(path: Path) -> list[Timeline]:
-    builder = Builder()
     with open_source(path) as source, _collector_off():
         stream = EventStream(source)
+        builder = Builder(has_devices=_may_have_devices(stream))
         for events in stream:
             builder.add(events)
         header = {
@@ -49,7 +49,7 @@ def read_trace_events(path: Path) -> list[Timeline]:
         whole_file = _finish(builder, stream, header)
         if source.damage:
             whole_file.problems.insert(0, f"{source.damage}, so only its start was read")
-        if last_ns(whole_file) is None:
+        if not (whole_file.slices or whole_file.marks):
             raise InputError(f"{path}: {'; '.join(['it has no events', *whole_file.problems])}")
         kineto = "schemaVersion" in header or not _KINETO_CATEGORIES.isdisjoint(builder.kinds)
         if kineto:
@@ -77,6 +77,11 @@ def _collector_off() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def _may_have_devices(stream: EventStream) -> bool:
+    listed = stream.header.get("deviceProperties")
+    return listed is None or value_of(listed) != []
 
 
 def _finish(builder: Builder, stream: EventStream, header: dict[str, Any]) -> Timeline:
@@ -189,7 +194,9 @@ def _by_process(whole_file: Timeline, builder: Builder, header: dict[str, Any]) 
 
 
 def _set_clock(timelines: list[Timeline], path: Path, base_ns: int | None, lost_base: bool) -> None:
-    end_ns = max(last_ns(timeline) or 0 for timeline in timelines)
+    # Strays are gone, so any one time says which clock all are on.
+    samples = (Timeline(steps=t.steps, slices=t.slices[-1:], marks=t.marks[-1:]) for t in timelines)
+    end_ns = max(last_ns(sample) or 0 for sample in samples)
     if end_ns >= EARLIEST_WALL_NS:
         return
     if base_ns is None and lost_base and 0 < end_ns < 2 * KINETO_BASE_NS:
