@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,10 @@ class _Files:
             raise UsageError("--out and --metrics-out must differ: a file holds one signal")
         self.spans = self.exports = 0
         self.failure: str | None = None
+        # Whoever read our output, such as `head`, has gone.
+        self.unread = False
+        named = [path for path in (traces, metrics) if path and path != "-"]
+        self._made = [path for path in named if not os.path.lexists(path)]
         self.traces = JsonLinesFile(traces, append=True)
         self.metrics = JsonLinesFile(metrics, append=True) if metrics else None
         # This one is made only if metrics come, and never beside a pipe or a device.
@@ -36,13 +41,15 @@ class _Files:
             self.spans += spans
 
     def write_metrics(self, message: Any) -> None:
+        if not message.resource_metrics:
+            return
         if self.metrics is None and self._beside:
             try:
                 self.metrics = JsonLinesFile(self._beside, append=True)
             except UsageError as error:
                 self._beside = None
                 click.echo(f"otelprof: metrics are discarded: {error}", err=True)
-        if self.metrics and message.resource_metrics:
+        if self.metrics:
             self._write(self.metrics, message)
             self.exports += 1
 
@@ -51,14 +58,25 @@ class _Files:
         if self.metrics:
             self.metrics.close()
 
+    def remove_new(self) -> None:
+        for path in self._made:
+            Path(path).unlink(missing_ok=True)
+
     def _write(self, file: JsonLinesFile, message: Any) -> None:
         try:
             file.write(message)
+        except BrokenPipeError:
+            self.unread = True
+            raise
         except OSError as error:
             if self.failure is None:
                 self.failure = f"cannot write {file.name}: {error.strerror}"
                 click.echo(f"otelprof: {self.failure}; senders are told to retry", err=True)
             raise
+
+
+def _counted(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'s' * (number != 1)}"
 
 
 @click.command("receive")
@@ -80,6 +98,7 @@ class _Files:
 def command(out: str, metrics_out: str | None, grpc_port: int, http_port: int) -> int:
     """Receive OTLP on loopback and write OTLP JSON lines, until interrupted."""
     to_stderr = "-" in (out, metrics_out)
+    counts_aloud = not to_stderr and sys.stdout.isatty()
     files = _Files(out, metrics_out)
     stop = threading.Event()
     previous = {
@@ -94,13 +113,18 @@ def command(out: str, metrics_out: str | None, grpc_port: int, http_port: int) -
             click.echo(f"OTLP/HTTP  {receiver.http_endpoint}", err=to_stderr)
             click.echo(f"Writing to {out}. Ctrl-C stops.", err=to_stderr)
             # A signal that lands on another thread does not end a wait with no timeout.
-            while not stop.wait(0.25):
-                pass
+            while not stop.wait(0.25) and not files.unread:
+                if counts_aloud:
+                    click.echo(f"{_counted(files.spans, 'span')}\r", nl=False)
+    except UsageError:
+        files.remove_new()
+        raise
     finally:
         files.close()
         for number, handler in previous.items():
             signal.signal(number, handler)
-    click.echo(f"Wrote {files.spans:,} spans to {out}", err=to_stderr)
+    click.echo(f"Wrote {_counted(files.spans, 'span')} to {out}", err=to_stderr)
     if files.metrics:
-        click.echo(f"Wrote {files.exports:,} metric exports to {files.metrics.name}", err=to_stderr)
+        exports = _counted(files.exports, "metric export")
+        click.echo(f"Wrote {exports} to {files.metrics.name}", err=to_stderr)
     return 1 if files.failure else 0

@@ -18,7 +18,7 @@ from otelprof._settings import Settings, sdk_disabled
 from otelprof._ship.courier import open_transport
 from otelprof._ship.request import Request
 from otelprof._ship.transports.outcome import Accepted, Outcome, Refused, Retry
-from otelprof._ship.transports.problems import BAD_CERTIFICATE, CHECK_HEADERS
+from otelprof._ship.transports.problems import BAD_CERTIFICATE
 from otelprof._ship.transports.proxies import authority_of
 
 _EMPTY = Request(b"", 0)
@@ -104,7 +104,7 @@ def _find_fix(destination: Destination) -> str | None:
 
 
 def _wants_credentials(outcome: Outcome) -> bool:
-    return isinstance(outcome, Refused) and outcome.problem.endswith(CHECK_HEADERS)
+    return isinstance(outcome, Refused) and outcome.unauthorized
 
 
 def _test_span(trace_id: bytes, resource: Mapping[str, str]) -> Request:

@@ -23,6 +23,8 @@ _SDK_BATCH = 512
 _PROBE_AFTER = 64
 # After this many lone spans in a row were "too large", size is not the receiver's reason.
 _HOPELESS_AFTER = 8
+# A timeout is not blamed on the size of a request this small.
+_QUICK_BYTES = 64 << 10
 
 
 class Receipt(Struct, frozen=True):
@@ -66,10 +68,14 @@ class Courier:
         # Our own generator: a seeded global one would make all ranks retry together.
         self._random = random.Random()
 
-    def deliver(self, request: Request, keep_trying: Callable[[str, float], bool]) -> Receipt:
+    def deliver(
+        self, request: Request, keep_trying: Callable[[str, float], bool], *, cautious: bool = False
+    ) -> Receipt:
         """Send until every span is accepted or refused, or `keep_trying` returns False.
 
         `keep_trying(problem, delay_s)` is called after a retryable failure, and does the waiting.
+        If `cautious`, a refusal of the credentials or of the path leaves the spans unsent rather
+        than rejected: it is no verdict on them, and the user can run the command again.
         """
         waiting = [request]  # A stack: parents stay ahead of their children.
         sent = rejected = lone_refusals = 0
@@ -81,8 +87,13 @@ class Courier:
                 waiting += smaller
                 continue
             outcome = self._send(piece)
+            if cautious and isinstance(outcome, Refused) and _blames_the_settings(outcome):
+                return Receipt(sent, rejected, split.join([piece, *waiting[::-1]]), outcome.problem)
             if isinstance(outcome, Retry):
                 waiting.append(piece)
+                if outcome.timed_out and len(piece.body) > _QUICK_BYTES:
+                    # On a slow link, the same request would never get through.
+                    self._limit.refused(len(piece.body))
                 if keep_trying(outcome.problem, self._next_delay_s(outcome.after_s)):
                     continue
                 return Receipt(sent, rejected, split.join(waiting[::-1]), outcome.problem)
@@ -131,6 +142,10 @@ class Courier:
         if throttle_s <= 0:
             return backoff_s
         return max(backoff_s, min(throttle_s * self._random.uniform(1, 1.2), MAX_THROTTLE_S))
+
+
+def _blames_the_settings(refusal: Refused) -> bool:
+    return refusal.unauthorized or refusal.unsupported
 
 
 def _halves(request: Request) -> list[Request]:

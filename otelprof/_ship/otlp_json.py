@@ -96,6 +96,8 @@ class JsonLinesFile:
             self._file = open(target, "ab" if append else "wb", buffering=0)  # noqa: SIM115
         except OSError as error:
             raise UsageError(f"cannot write {self.name}: {error.strerror}") from None
+        if append and self.name != "-":
+            self._end_torn_line()
 
     def write(self, message: Message) -> None:
         """Raises OSError."""
@@ -113,3 +115,11 @@ class JsonLinesFile:
     def close(self) -> None:
         with self._lock:
             self._file.close()
+
+    def _end_torn_line(self) -> None:
+        """A writer that was killed must not cost the next one its first line."""
+        if os.path.isfile(self.name):
+            with contextlib.suppress(OSError), open(self.name, "rb") as earlier:
+                earlier.seek(-1, os.SEEK_END)
+                if earlier.read() != b"\n":
+                    self._file.write(b"\n")

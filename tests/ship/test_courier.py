@@ -92,6 +92,15 @@ def test_each_http_status_is_kept_or_dropped_by_the_specification(faulty):
     assert _fates(faulty, HTTP_RETRIED + HTTP_DROPPED) == set(HTTP_RETRIED)
 
 
+def test_a_cautious_courier_keeps_what_was_refused_for_its_credentials_or_path(faulty):
+    wrong_path = "UNIMPLEMENTED" if faulty.protocol == "grpc" else 404
+    faulty.script(Reply("UNAUTHENTICATED"), Reply(wrong_path), Reply("INVALID_ARGUMENT"))
+    with courier_to(faulty.endpoint) as courier:
+        receipts = [courier.deliver(REQUEST, Patience(9), cautious=True) for _ in range(3)]
+    assert [(r.unsent, r.rejected) for r in receipts] == [(REQUEST, 0), (REQUEST, 0), (None, 10)]
+    assert len(faulty.calls) == 3
+
+
 def test_backoff_grows_is_jittered_and_capped_and_starts_again(faulty):
     faulty.script(*[Reply("UNAVAILABLE")] * 12, Reply(), Reply("UNAVAILABLE"))
     first, second = Patience(99), Patience(99)
@@ -183,6 +192,13 @@ def test_the_usual_grpc_size_limit(faulty):
     request = make_request(100, padding=lambda _: 60_000)
     assert deliver(request, faulty.endpoint, COMPRESSION="gzip").sent == 100
     assert faulty.spans() == spans_in_requests([request])
+
+
+def test_a_request_too_large_to_arrive_in_time_is_split(faulty):
+    request = make_request(40, padding=lambda _: 10_000)
+    faulty.rule = lambda call: Reply("UNAVAILABLE", delay_s=3) if len(call.body) > 3e5 else Reply()
+    assert deliver(request, faulty.endpoint, Patience(20), TIMEOUT=1000).sent == 40
+    assert {span.name for span in faulty.spans()} == {f"span {index}" for index in range(40)}
 
 
 def test_a_huge_span_loses_only_its_bulk(faulty):

@@ -19,7 +19,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 from otelprof._cli.main import main
-from otelprof._ship.otlp_json import from_json, to_json
+from otelprof._ship.otlp_json import JsonLinesFile, from_json, to_json
 from otelprof._ship.receiver import Receiver
 from otelprof._ship.request import Request
 from tests.support.delivery import deliver
@@ -71,6 +71,32 @@ def test_a_port_in_use_is_bad_usage(receiver, taken, tmp_path, capsys):  # noqa:
     flags = [f"--{name}-port={port}" for name, port in ports.items()]
     assert main(["receive", f"--out={tmp_path / 'out'}", *flags]) == 2
     assert f"port {ports[taken]}" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_it_ends_when_nobody_reads_its_output():
+    command = [sys.executable, "-m", "otelprof", "receive", "--out=-"]
+    command += ["--grpc-port=0", "--http-port=0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        try:
+            endpoint = process.stderr.readline().split()[-1].decode()
+            assert deliver(make_request(1), endpoint).sent == 1
+            assert json.loads(process.stdout.readline())["resourceSpans"]
+            process.stdout.close()
+            assert deliver(make_request(1), endpoint).unsent
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+        assert b"Wrote 1 span to -" in process.stderr.read()
+
+
+def test_appending_after_a_torn_line_starts_a_new_one(tmp_path):
+    path = tmp_path / "out.jsonl"
+    path.write_bytes(b'{"resourceSp')
+    for _ in range(2):
+        with closing(JsonLinesFile(path, append=True)) as file:
+            file.write(make_message(1))
+    assert path.read_bytes().splitlines()[1:] == [to_json(make_message(1))] * 2
 
 
 def test_http_takes_json_gzip_and_chunks_and_refuses_the_rest(receiver):  # noqa: F811

@@ -105,6 +105,8 @@ class GrpcTransport:
                 # Only a call that succeeded has a message.
                 return Accepted(0, problems.answered("with more than 4 MiB", ""))
             return TooLarge(problems.answered(code, detail))
+        if code == "DEADLINE_EXCEEDED" and "deadline exceeded" in detail.lower():
+            return problems.no_answer()
         if code in _RETRYABLE or code == "RESOURCE_EXHAUSTED":
             return Retry(self._explain(code, detail), delay_s or 0.0)
         # These codes are the library's own: no gRPC server has judged the data.
@@ -113,7 +115,7 @@ class GrpcTransport:
         if "RST_STREAM" in detail or detail.startswith("Stream removed"):
             return Retry(problems.hung_up())
         if code in _UNAUTHORIZED:
-            return Refused(problems.unauthorized(code, detail))
+            return problems.unauthorized(code, detail)
         if code == "UNIMPLEMENTED":
             return problems.unsupported(code, detail)
         return Refused(problems.answered(code, detail))
@@ -121,8 +123,6 @@ class GrpcTransport:
     def _explain(self, code: str, detail: str) -> str:
         """gRPC reports every failure to connect as UNAVAILABLE, with the cause only in words."""
         problems, words = self._problems, detail.lower()
-        if code == "DEADLINE_EXCEEDED" and "deadline exceeded" in words:
-            return problems.no_answer()
         if words.startswith(("stream removed", "socket closed", "recvmsg", "sendmsg")):
             return problems.hung_up()
         connecting = words.startswith(("failed to connect", "dns resolution", "errors resolving"))

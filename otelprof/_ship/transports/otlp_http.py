@@ -53,6 +53,8 @@ class HttpTransport:
         except (OSError, http.client.HTTPException) as error:
             # The next attempt reads the certificates afresh.
             self.close()
+            if isinstance(error, TimeoutError):
+                return self._problems.no_answer()
             return Retry(self._explain(error))
 
     def close(self) -> None:
@@ -132,7 +134,7 @@ class HttpTransport:
         if code == 413:
             return TooLarge(problems.answered(status, detail))
         if code in (401, 403):
-            return Refused(problems.unauthorized(status, detail))
+            return problems.unauthorized(status, detail)
         if code in (404, 405, 501):
             return problems.unsupported(status, detail)
         return Refused(problems.answered(status, detail))
@@ -141,8 +143,6 @@ class HttpTransport:
         problems = self._problems
         if isinstance(error, ProxyError):
             return problems.proxy_failed(str(error))
-        if isinstance(error, TimeoutError):
-            return problems.no_answer()
         if isinstance(error, ConnectionRefusedError):
             return problems.nothing_listening()
         if isinstance(error, socket.gaierror):

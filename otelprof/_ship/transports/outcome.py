@@ -19,6 +19,7 @@ class Retry(Struct, frozen=True):
 
     problem: str
     after_s: float = 0.0
+    timed_out: bool = False
 
 
 class TooLarge(Struct, frozen=True):
@@ -31,6 +32,8 @@ class Refused(Struct, frozen=True):
     problem: str
     # The receiver does not take this signal at all.
     unsupported: bool = False
+    # It did not accept our credentials.
+    unauthorized: bool = False
 
 
 Outcome = Accepted | Retry | TooLarge | Refused

@@ -5,15 +5,13 @@ import re
 from urllib.parse import quote, unquote
 
 from otelprof._destination import GRPC_PORT, HTTP_PORT, Destination
-from otelprof._ship.transports.outcome import Accepted, Refused
+from otelprof._ship.transports.outcome import Accepted, Refused, Retry
 
 # How every sentence about the receiver's certificate starts.
 BAD_CERTIFICATE = "the certificate of"
 _MAX_QUOTE = 300
 # Hiding anything shorter would garble the text and protect nothing.
 _SHORTEST_SECRET = 3
-
-CHECK_HEADERS = "check the credentials in OTEL_EXPORTER_OTLP_HEADERS or the headers setting"
 
 
 class Problems:
@@ -35,8 +33,9 @@ class Problems:
         said = f"{self._where} answered {status}" + (f" ({detail})" if detail else "")
         return f"{said}; {advice}" if advice else said
 
-    def unauthorized(self, status: str, detail: str) -> str:
-        return self.answered(status, detail, CHECK_HEADERS)
+    def unauthorized(self, status: str, detail: str) -> Refused:
+        advice = "check the credentials in OTEL_EXPORTER_OTLP_HEADERS or the headers setting"
+        return Refused(self.answered(status, detail, advice), unauthorized=True)
 
     def unsupported(self, status: str, detail: str) -> Refused:
         advice = f"check that this port and path receive OTLP {self._destination.signal}"
@@ -57,10 +56,11 @@ class Problems:
     def unknown_host(self) -> str:
         return f"the host name of {self._where} does not resolve; check the endpoint"
 
-    def no_answer(self) -> str:
-        return (
+    def no_answer(self) -> Retry:
+        return Retry(
             f"{self._where} did not answer within {self._destination.timeout_s:g} s; "
-            "if it is only slow, raise OTEL_EXPORTER_OTLP_TIMEOUT (milliseconds)"
+            "if it is only slow, raise OTEL_EXPORTER_OTLP_TIMEOUT (milliseconds)",
+            timed_out=True,
         )
 
     def wrong_protocol(self) -> str:
