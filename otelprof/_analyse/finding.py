@@ -1,0 +1,63 @@
+"""What the verdict is made of, and the words that findings share."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+from msgspec import Struct
+
+
+class Finding(Struct, kw_only=True):
+    """The fields are public: they are the objects of `otelprof report --json`."""
+
+    kind: str
+    # The one rank to look at, where there is one.
+    rank: int | None = None
+    phase: str | None = None
+    cause: str | None = None
+    summary: str
+    evidence: list[str] = []
+    advice: str = ""
+    ranks: list[int] = []
+    # The step that shows it best, and all that show it.
+    step: int | None = None
+    steps: list[int] = []
+    # Over the steps that were seen, and as a share of the time of the steps it affects.
+    lost_ns: int | None = None
+    lost_share: float | None = None
+    host: str | None = None
+    role: str | None = None
+    stacks: str | None = None
+    trace_id: str | None = None
+    run: str = ""
+
+
+def duration(ns: float) -> str:
+    for unit, size in (("min", 60e9), ("s", 1e9), ("ms", 1e6), ("µs", 1e3)):
+        if abs(ns) >= size * (2 if unit == "min" else 1):
+            value = ns / size
+            return f"{value:.{0 if abs(value) >= 99.95 else 1}f} {unit}"
+    return f"{ns:.0f} ns"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(noun: str, numbers: Iterable[int], most: int = 8) -> str:
+    """Such as `rank 3` or `ranks 0-2, 7 and 12 more`."""
+    ordered = sorted(set(numbers))
+    stretches = [
+        [number for _, number in stretch]
+        for _, stretch in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
+    ]
+    words = [
+        f"{stretch[0]}-{stretch[-1]}" if len(stretch) > 2 else ", ".join(map(str, stretch))
+        for stretch in stretches[:most]
+    ]
+    rest = sum(map(len, stretches[most:]))
+    more = f" and {rest:,} more" if rest else ""
+    return f"{noun}{'' if len(ordered) == 1 else 's'} {', '.join(words)}{more}"
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]

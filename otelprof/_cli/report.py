@@ -1,0 +1,184 @@
+"""`otelprof report`: which rank is slow or stuck, and why."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+
+import click
+import msgspec
+
+from otelprof._analyse.finding import listed
+from otelprof._analyse.run import Run
+from otelprof._cli.send_output import Terminal
+from otelprof._errors import InputError, UsageError
+from otelprof._read.names import clean_text
+from otelprof._report.document import DEFAULT_TOLERANCE, Judged, judge, report_of
+from otelprof._report.excerpts import Excerpts
+from otelprof._report.html import check_target, write_page
+from otelprof._report.load import Loaded, load_runs
+from otelprof._report.text import open_console, print_run
+from otelprof._settings import parse_ranks
+
+
+@click.command("report")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@click.option("--html", metavar="FILE", help="Also write the report as one self-contained page.")
+@click.option(
+    "--baseline", metavar="PATH", multiple=True, help="Show what got slower than in this run."
+)
+@click.option(
+    "--max-slowdown",
+    metavar="PERCENT",
+    help="Exit 1 if a step takes this much longer than in the baseline.",
+)
+@click.option("--fail-on-findings", is_flag=True, help="Exit 1 if anything is found.")
+@click.option("--by-shape", is_flag=True, help="List operators and kernels by their input shapes.")
+@click.option(
+    "--top",
+    type=click.IntRange(min=0),
+    default=10,
+    metavar="N",
+    help="How many operators and kernels to list. [default: 10]",
+)
+@click.option(
+    "--role",
+    "roles",
+    metavar="NAME=RANKS",
+    multiple=True,
+    help="Compare these ranks only with each other, as in stage0=0-3. Can be repeated.",
+)
+@click.option("--run-id", metavar="NAME", help="Take the inputs for one run, with this name.")
+@click.option("--step-range", metavar="NAME", help="The range that marks steps where none is.")
+def command(
+    paths: Sequence[str],
+    as_json: bool,
+    html: str | None,
+    baseline: Sequence[str],
+    max_slowdown: str | None,
+    fail_on_findings: bool,
+    by_shape: bool,
+    top: int,
+    roles: Sequence[str],
+    run_id: str | None,
+    step_range: str | None,
+) -> int:
+    """Say which rank is slow or stuck, and why.
+
+    A PATH is anything that `otelprof send` reads, OTLP JSON lines, or a folder of them.
+    """
+    given_roles = _parse_roles(roles)
+    if max_slowdown is not None and not baseline:
+        raise UsageError("--max-slowdown needs a --baseline to compare with")
+    tolerance = DEFAULT_TOLERANCE if max_slowdown is None else _parse_percent(max_slowdown)
+    if html is not None:
+        check_target(html)
+        if any(_is_same(html, path) for path in (*paths, *baseline)):
+            raise UsageError(f"--html {html} is one of the inputs, which are never changed")
+
+    excerpts = Excerpts()
+    loaded = _load(paths, run_id and clean_text(run_id), step_range, excerpts if html else None)
+    if not loaded.runs:
+        return 2
+    _give_roles(loaded.runs, given_roles)
+    before = None
+    if baseline:
+        earlier = _load(baseline, None, step_range, None)
+        before = _baseline(earlier)
+        loaded.errors += earlier.errors
+        loaded.problems += earlier.problems
+    runs = [
+        judge(run, top=top, by_shape=by_shape, baseline=before, tolerance=tolerance)
+        for run in loaded.runs
+    ]
+    report = report_of(runs, loaded.errors + loaded.problems)
+    if html is not None:
+        write_page(Path(html), runs, excerpts, report.problems)
+    if as_json:
+        click.echo(msgspec.json.format(msgspec.json.encode(report)))
+    else:
+        _print(runs)
+    if html is not None:
+        Terminal().say(f"wrote {html}")
+
+    kinds = {finding.kind for finding in report.findings}
+    if (fail_on_findings and kinds) or (max_slowdown is not None and "regression" in kinds):
+        return 1
+    if max_slowdown is not None and not all(run.comparison for run in report.runs):
+        raise InputError("a run has no whole step to compare, so --max-slowdown was not checked")
+    return 2 if loaded.errors else 0
+
+
+def _load(
+    paths: Sequence[str], run_id: str | None, step_range: str | None, excerpts: Excerpts | None
+) -> Loaded:
+    with closing(Terminal()) as terminal:
+
+        def progress(inputs: list[Path]) -> Iterator[Path]:
+            terminal.begin("Reading", len(inputs), "files")
+            for path in inputs:
+                yield path
+                terminal.advance(1)
+
+        loaded = load_runs(
+            paths, run_id=run_id, step_range=step_range, excerpts=excerpts, progress=progress
+        )
+        for line in loaded.errors + loaded.problems:
+            terminal.say(line)
+        if not (loaded.runs or loaded.errors):
+            terminal.say(f"there is no step or other work in {', '.join(paths)}")
+    return loaded
+
+
+def _baseline(earlier: Loaded) -> Judged:
+    runs = [run for run in earlier.runs if run.steps]
+    if not runs:
+        raise InputError("the baseline holds nothing to compare with")
+    latest = max(runs, key=lambda run: max(step.start_ns for step in run.steps))
+    if len(runs) > 1:
+        Terminal().say(f"the baseline holds {len(runs)} runs; the latest, {latest.name}, is used")
+    return judge(latest)
+
+
+def _print(runs: Sequence[Judged]) -> None:
+    console = open_console()
+    for at, run in enumerate(runs):
+        if at:
+            console.print()
+        print_run(console, run)
+
+
+def _parse_roles(options: Sequence[str]) -> dict[int, str]:
+    roles: dict[int, str] = {}
+    for option in options:
+        name, _, ranks = clean_text(option).rpartition("=")
+        try:
+            chosen = parse_ranks(ranks) if name.strip() else ()
+        except ValueError:
+            chosen = ()
+        if not chosen:
+            raise UsageError(f"--role {option!r}: expected NAME=RANKS, such as stage0=0,8-11")
+        if clash := [rank for rank in chosen if roles.get(rank, name.strip()) != name.strip()]:
+            raise UsageError(f"--role gives {listed('rank', clash)} more than one role")
+        roles |= dict.fromkeys(chosen, name.strip())
+    return roles
+
+
+def _give_roles(runs: Sequence[Run], roles: dict[int, str]) -> None:
+    for run in runs:
+        run.roles |= roles
+
+
+def _parse_percent(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (percent := float(text.removesuffix("%"))) < math.inf:
+            return percent / 100
+    raise UsageError(f"--max-slowdown {text!r}: expected a percentage, such as 5")
+
+
+def _is_same(one: str, other: str) -> bool:
+    with suppress(OSError):
+        return os.path.samefile(one, other)
+    return False

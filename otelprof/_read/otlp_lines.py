@@ -1,0 +1,245 @@
+"""OTLP JSON lines, as `otelprof receive`, `send --out` and the Collector write them.
+
+Spans arrive in any order, over any number of files, and a retry may have repeated them.
+"""
+
+import codecs
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import cast, get_args
+
+import msgspec
+from msgspec import Struct
+
+from otelprof import _attributes as names
+from otelprof._errors import InputError
+from otelprof._identity import Identity
+from otelprof._model import Attributes, Detail, Kind, Lane, Site, Slice, Step, Value
+from otelprof._read.names import UNNAMED, clean_text
+from otelprof._read.otlp_schema import ResourceSpans, Span, TracesData, plain_attributes
+from otelprof._read.source import HEAD_BYTES, Source, open_source
+
+MAX_LINE_BYTES = 512 << 20
+
+_OTLP = re.compile(rb'"resource(Spans|Metrics|Logs)"\s*:')
+_DECODER = msgspec.json.Decoder(TracesData, strict=False)
+_KINDS = frozenset(get_args(Kind))
+_OF_LANE = (names.THREAD_ID, names.THREAD_NAME, names.TASK, names.STREAM)
+_OF_SITE = (names.PHASE, names.COLLECTIVE_NAME, names.INPUT_SHAPES, names.UNFINISHED)
+
+
+def holds_otlp(path: Path) -> bool:
+    """Whether a file begins as OTLP JSON. One that cannot be read is left to the other readers."""
+    try:
+        with open_source(path) as source:
+            head = source.read(HEAD_BYTES)
+    except InputError:
+        return False
+    opens = head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
+    return opens and b'"traceEvents"' not in head and bool(_OTLP.search(head))
+
+
+class ShippedStep(Struct):
+    """A `rank` span and what lay under it. Work outside any step has `numbered` false."""
+
+    step: Step
+    numbered: bool
+    trace_id: str
+    slices: list[Slice] = []
+
+
+class Process(Struct, eq=False):
+    identity: Identity
+    host: str | None
+    steps: list[ShippedStep] = []
+    folded: int = 0
+
+
+class _Fragment(Struct):
+    """One process's spans in one trace, by span id."""
+
+    roots: dict[str, ShippedStep] = {}
+    slices: dict[str, Slice] = {}
+    parents: dict[str, str] = {}
+    number: int | None = None
+
+
+class OtlpLines:
+    """Collects files with `read`, then gives what all of them hold with `processes`."""
+
+    def __init__(self) -> None:
+        self.problems: list[str] = []
+        self._processes: dict[object, Process] = {}
+        self._fragments: dict[tuple[Process, str], _Fragment] = {}
+        self._lanes: dict[tuple[str, Attributes], Lane] = {}
+        self._sites: dict[tuple[str, str, Lane, Attributes], Site] = {}
+
+    def read(self, path: Path) -> int:
+        """Return how many of otelprof's spans the file has. A damaged line costs only itself."""
+        spans, damaged = 0, []
+        with open_source(path) as source:
+            for number, document in _documents(source):
+                try:
+                    data = _decode(document)
+                except (msgspec.MsgspecError, RecursionError) as error:
+                    damaged.append(f"line {number}: {error}")
+                    continue
+                spans += sum(map(self._add_resource, (data.result or data).resource_spans or ()))
+        if damaged and not spans:
+            raise InputError(f"{path}: it is not valid OTLP JSON ({damaged[0]})")
+        if damaged:
+            self.problems.append(f"{path}: skipped {len(damaged)} damaged line(s); {damaged[0]}")
+        if source.damage:
+            self.problems.append(f"{path}: {source.damage}")
+        return spans
+
+    def processes(self) -> list[Process]:
+        for (process, trace_id), fragment in self._fragments.items():
+            process.steps += _assemble(fragment, trace_id)
+        self._fragments.clear()
+        for process in self._processes.values():
+            process.steps.sort(key=lambda shipped: (shipped.step.start_ns, shipped.step.end_ns))
+        return [process for process in self._processes.values() if process.steps]
+
+    def _add_resource(self, batch: ResourceSpans) -> int:
+        resource = plain_attributes(batch.resource and batch.resource.attributes)
+        count = 0
+        for scope in batch.scope_spans or ():
+            for span in scope.spans or ():
+                attributes = plain_attributes(span.attributes)
+                if names.KIND in attributes and span.span_id and span.start_time_unix_nano:
+                    count += 1
+                    if attributes[names.KIND] != "step":
+                        self._add_span(self._process(resource, attributes), span, attributes)
+        return count
+
+    def _process(self, resource: dict[str, Value], attributes: dict[str, Value]) -> Process:
+        rank = whole(attributes.get(names.RANK, resource.get(names.RANK))) or 0
+        run = resource.get(names.RUN_ID) or resource.get("service.name", "unnamed")
+        host, attempt = resource.get("host.name"), resource.get(names.RUN_ATTEMPT)
+        key = run, attempt, rank, host, resource.get("process.pid")
+        if key not in self._processes:
+            role = resource.get(names.ROLE)
+            identity = Identity(
+                run_id=str(run),
+                attempt=whole(attempt) or 0,
+                rank=rank,
+                world_size=whole(resource.get(names.WORLD_SIZE)),
+                role=None if role is None else str(role),
+            )
+            self._processes[key] = Process(identity, None if host is None else str(host))
+        return self._processes[key]
+
+    def _add_span(self, process: Process, span: Span, attributes: dict[str, Value]) -> None:
+        trace_id, span_id = _id(span.trace_id), _id(span.span_id)
+        fragment = self._fragments.get((process, trace_id))
+        if fragment is None:
+            fragment = self._fragments[process, trace_id] = _Fragment()
+        if span_id in fragment.parents:
+            return
+        fragment.parents[span_id] = _id(span.parent_span_id)
+        process.folded += whole(attributes.get(names.FOLDED_COUNT)) or 0
+        if (number := whole(attributes.get(names.STEP))) is not None:
+            fragment.number = number
+
+        start_ns = span.start_time_unix_nano or 0
+        end_ns = max(start_ns, span.end_time_unix_nano or 0)
+        error = span.status.error if span.status else None
+        kind, lane = str(attributes[names.KIND]), self._lane(attributes)
+        if kind == "rank":
+            detail = Detail(tuple(attributes.items()), error=error)
+            step = Step(number or 0, start_ns, end_ns, lane, detail=detail)
+            fragment.roots[span_id] = ShippedStep(step, number is not None, trace_id)
+            return
+        kept = tuple((key, attributes[key]) for key in _OF_SITE if key in attributes)
+        key = span.name or UNNAMED, kind if kind in _KINDS else "other", lane, kept
+        if key not in self._sites:
+            self._sites[key] = Site(clean_text(key[0]), cast(Kind, key[1]), lane, kept)
+        piece = fragment.slices[span_id] = Slice(self._sites[key], start_ns, end_ns)
+        if error or kind == "stall":
+            piece.detail = Detail(tuple(attributes.items()), error=error)
+
+    def _lane(self, attributes: dict[str, Value]) -> Lane:
+        kept = tuple((key, attributes[key]) for key in _OF_LANE if key in attributes)
+        # A host span's device is that of its tensors.
+        device = "cpu" if names.THREAD_ID in attributes else attributes.get(names.DEVICE, "cpu")
+        key = str(device), kept
+        if key not in self._lanes:
+            self._lanes[key] = Lane(*key, nests=attributes[names.KIND] != "kernel")
+        return self._lanes[key]
+
+
+def whole(value: Value | None) -> int | None:
+    """A count or a time. Resource attributes set through the environment are strings."""
+    try:
+        return None if value is None or isinstance(value, tuple) else int(value)
+    except (ValueError, OverflowError):
+        return None
+
+
+def _id(text: str | None) -> str:
+    """Hex ids are the same in either case. Stock protobuf JSON writes base64, which is not."""
+    return (text or "") if not text or text.endswith("=") else text.lower()
+
+
+def _decode(document: bytes) -> TracesData:
+    try:
+        return _DECODER.decode(document)
+    except UnicodeDecodeError:
+        return _DECODER.decode(document.decode(errors="replace"))
+
+
+def _lines(source: Source) -> Iterator[bytes]:
+    pending: list[bytes] = []
+    while chunk := source.read(1 << 20):
+        *ended, rest = chunk.split(b"\n")
+        for line in ended:
+            yield b"".join([*pending, line])
+            pending.clear()
+        pending.append(rest)
+        if len(pending) > MAX_LINE_BYTES >> 20:
+            raise InputError(
+                f"{source.path}: a line passes the limit of {MAX_LINE_BYTES >> 20} MiB"
+            )
+    yield b"".join(pending)
+
+
+def _documents(source: Source) -> Iterator[tuple[int, bytes]]:
+    """Each line, or each indented document, with the number of its first line."""
+    indented: list[bytes] = []
+    for number, line in enumerate(_lines(source), 1):
+        line = line.removeprefix(codecs.BOM_UTF8).rstrip()
+        if indented or (number == 1 and line == b"{"):
+            indented.append(line)
+        elif line:
+            yield number, line
+    if indented:
+        yield 1, b"".join(indented)
+
+
+def _assemble(fragment: _Fragment, trace_id: str) -> list[ShippedStep]:
+    """Put each slice under its `rank` span, and tie kernels to what launched them."""
+    if not fragment.roots:
+        # The rank span was lost, and what lay under it says nothing true of the step's length.
+        start_ns = min(piece.start_ns for piece in fragment.slices.values())
+        end_ns = max(piece.end_ns for piece in fragment.slices.values())
+        step = Step(fragment.number or 0, start_ns, end_ns, Lane())
+        if not any(piece.site.kind == "stall" for piece in fragment.slices.values()):
+            return []
+        fragment.roots[""] = ShippedStep(step, fragment.number is not None, trace_id)
+    fallback = max(fragment.roots.values(), key=lambda shipped: shipped.step.end_ns)
+    homes = dict(fragment.roots)
+    for flow, (span_id, piece) in enumerate(fragment.slices.items(), 1):
+        if parent := fragment.slices.get(fragment.parents[span_id]):
+            parent.flow = parent.flow or flow
+            piece.cause = parent.flow
+        path = []
+        while span_id not in homes and span_id in fragment.slices:
+            homes[span_id] = fallback  # which also ends a circle of parents
+            path.append(span_id)
+            span_id = fragment.parents[span_id]
+        home = homes.get(span_id, fallback)
+        homes.update(dict.fromkeys(path, home))
+        home.slices.append(piece)
+    return list(fragment.roots.values())

@@ -1,0 +1,1 @@
+"""Loading profiles for the verdict, and showing it as text, JSON or a page."""

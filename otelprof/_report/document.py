@@ -1,0 +1,113 @@
+"""The report as data. `--json` prints this, so its field names are public."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from otelprof._analyse.breakdown import RankTimes, Share
+from otelprof._analyse.costs import merge_costs
+from otelprof._analyse.finding import Finding
+from otelprof._analyse.regression import Comparison, compare_runs, find_regression
+from otelprof._analyse.run import Run
+from otelprof._analyse.verdict import Verdict, reach_verdict
+
+VERSION = 1
+# Without a limit from the user, a run this much slower than its baseline is a finding.
+DEFAULT_TOLERANCE = 0.10
+
+
+class CostRow(Struct):
+    name: str
+    # None unless rows are by shape.
+    shapes: str | None
+    calls: int
+    total_ns: int
+    self_ns: int
+    # Of all operators' own time, or of all kernels' time.
+    share: float
+
+
+class RunReport(Struct, kw_only=True):
+    run: str
+    attempt: int
+    world_size: int | None
+    steps: int
+    steps_judged: int
+    median_step_ns: int
+    notes: list[str]
+    phases: list[Share]
+    ranks: list[RankTimes]
+    operators: list[CostRow]
+    kernels: list[CostRow]
+    comparison: Comparison | None
+
+
+class Report(Struct, kw_only=True):
+    version: int = VERSION
+    findings: list[Finding]
+    runs: list[RunReport]
+    # What could not be read, or was repaired or assumed.
+    problems: list[str]
+
+
+class Judged(Struct):
+    run: Run
+    verdict: Verdict
+    report: RunReport
+
+
+def judge(
+    run: Run,
+    *,
+    top: int = 10,
+    by_shape: bool = False,
+    baseline: Judged | None = None,
+    tolerance: float = DEFAULT_TOLERANCE,
+) -> Judged:
+    verdict = reach_verdict(run)
+    comparison = None
+    if baseline and baseline.verdict.typical and verdict.typical:
+        comparison = compare_runs(baseline.run, baseline.verdict, run, verdict, by_shape=by_shape)
+        del comparison.operators[top:]
+        verdict.findings += find_regression(comparison, run, tolerance)
+    report = RunReport(
+        run=run.name,
+        attempt=run.attempt,
+        world_size=run.world_size,
+        steps=len({step.key for step in run.steps if step.number is not None}),
+        steps_judged=len({step.key for step in verdict.evidence.steps}),
+        median_step_ns=verdict.breakdown.median_step_ns,
+        notes=verdict.notes,
+        phases=verdict.breakdown.phases,
+        ranks=verdict.breakdown.ranks,
+        operators=_costliest(run, "op", by_shape)[:top],
+        kernels=_costliest(run, "kernel", by_shape)[:top],
+        comparison=comparison,
+    )
+    return Judged(run, verdict, report)
+
+
+def report_of(runs: Sequence[Judged], problems: list[str]) -> Report:
+    return Report(
+        findings=[finding for judged in runs for finding in judged.verdict.findings],
+        runs=[judged.report for judged in runs],
+        problems=problems,
+    )
+
+
+def _costliest(run: Run, kind: str, by_shape: bool) -> list[CostRow]:
+    merged = merge_costs({}, run.costs, by_shape=by_shape)
+    costs = {key[1:]: cost for key, cost in merged.items() if key[0] == kind}
+    whole_ns = max(1, sum(cost.self_ns for cost in costs.values()))
+    rows = [
+        CostRow(
+            name,
+            shapes if by_shape else None,
+            cost.calls,
+            cost.total_ns,
+            cost.self_ns,
+            round(cost.self_ns / whole_ns, 4),
+        )
+        for (name, shapes), cost in costs.items()
+    ]
+    return sorted(rows, key=lambda row: (-row.self_ns, row.name))

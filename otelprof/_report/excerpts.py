@@ -1,0 +1,92 @@
+"""The most telling spans of each rank's step, kept for the page's timeline in bounded memory."""
+
+from array import array
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from otelprof import _attributes as names
+from otelprof._analyse.costs import shapes_of
+from otelprof._analyse.phases import phase_of
+from otelprof._analyse.run import RankStep
+from otelprof._model import Lane, Site, Slice
+
+MOST_IN_A_STEP = 8000
+_MOST_IN_ALL = 4_000_000
+_LONGEST_NAME = 300
+_LONGEST_NS = 1 << 62
+FIELDS = 3
+
+
+class Look(Struct, frozen=True, array_like=True):
+    """How the page draws and describes alike spans."""
+
+    name: str
+    kind: str
+    lane: str
+    phase: str
+    detail: str
+
+
+class Excerpt(Struct):
+    # Most telling first. For each span: its look's index, its start in the step, and its duration.
+    spans: "array[int]"
+    total: int
+
+
+class Excerpts:
+    def __init__(self) -> None:
+        self.looks: dict[Look, int] = {}
+        self._by_step: dict[int, Excerpt] = {}
+        self._most = MOST_IN_A_STEP
+        self._kept = 0
+
+    def of(self, step: RankStep) -> Excerpt | None:
+        return self._by_step.get(id(step))
+
+    def add(self, step: RankStep, slices: Sequence[Slice]) -> None:
+        looks: dict[Site, int] = {}
+        phases = {site: phase_of(site) or "" for site in {piece.site for piece in slices}}
+
+        def significance(piece: Slice) -> tuple[bool, int]:
+            site = piece.site
+            leading = site.kind in ("range", "gc", "compile") or phases[site] == "collective"
+            return not leading, piece.start_ns - piece.end_ns
+
+        spans = array("q")
+        for piece in sorted(slices, key=significance)[: self._most]:
+            look = None if piece.detail else looks.get(piece.site)
+            if look is None:
+                look = self.looks.setdefault(_look(piece, phases[piece.site]), len(self.looks))
+                if not piece.detail:
+                    looks[piece.site] = look
+            times = piece.start_ns - step.start_ns, piece.end_ns - piece.start_ns
+            spans.extend((look, *(max(-_LONGEST_NS, min(ns, _LONGEST_NS)) for ns in times)))
+        self._by_step[id(step)] = Excerpt(spans, len(slices))
+        self._kept += len(spans) // FIELDS
+        while self._kept > _MOST_IN_ALL and self._most > 1:
+            self._most //= 2
+            for excerpt in self._by_step.values():
+                del excerpt.spans[self._most * FIELDS :]
+            self._kept = sum(len(excerpt.spans) for excerpt in self._by_step.values()) // FIELDS
+
+
+def _look(piece: Slice, phase: str) -> Look:
+    error = piece.detail and piece.detail.error
+    detail = error or " ".join(shape for shape in shapes_of(piece) if shape != "[]")
+    site = piece.site
+    kind = "error" if error else site.kind
+    return Look(site.name[:_LONGEST_NAME], kind, _label(site.lane), phase, detail[:_LONGEST_NAME])
+
+
+def _label(lane: Lane) -> str:
+    known = dict(lane.attributes)
+    if names.STREAM in known:
+        return f"{lane.device} stream {known[names.STREAM]}"
+    name = known.get(names.TASK) or known.get(names.THREAD_NAME)
+    if lane.device != "cpu":
+        return f"{lane.device} {name or ''}".strip()
+    thread = known.get(names.THREAD_ID)
+    if thread is None or str(thread) in str(name):
+        return str(name or "cpu")
+    return f"{name or 'thread'} {thread}"
