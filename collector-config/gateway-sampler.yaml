@@ -3,7 +3,7 @@
 receivers:
   otlp:
     protocols:
-      grpc: {endpoint: "0.0.0.0:4317"}
+      grpc: {endpoint: "[${env:LISTEN_HOST:-localhost}]:4317"}
 
 processors:
   memory_limiter: {check_interval: 1s, limit_mib: 6800, spike_limit_mib: 1200}
@@ -40,7 +40,7 @@ exporters:
       batch: {min_size: 1_000_000, max_size: 3_000_000} # gRPC servers take 4 MiB
 
 extensions:
-  health_check: {endpoint: "0.0.0.0:13133"}
+  health_check: {endpoint: "[${env:LISTEN_HOST:-localhost}]:13133"}
 
 service:
   extensions: [health_check]
@@ -49,3 +49,7 @@ service:
       receivers: [otlp]
       processors: [memory_limiter, tail_sampling]
       exporters: [otlp_grpc/traces]
+  telemetry: # its own metrics, for Prometheus to scrape
+    metrics:
+      readers:
+        - pull: {exporter: {prometheus: {host: "${env:LISTEN_HOST:-localhost}", port: 8888}}}

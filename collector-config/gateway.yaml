@@ -4,8 +4,8 @@
 receivers:
   otlp:
     protocols:
-      grpc: {endpoint: "0.0.0.0:4317"}
-      http: {endpoint: "0.0.0.0:4318"}
+      grpc: {endpoint: "[${env:LISTEN_HOST:-localhost}]:4317"}
+      http: {endpoint: "[${env:LISTEN_HOST:-localhost}]:4318"}
 
 processors:
   memory_limiter: {check_interval: 1s, limit_mib: 1600, spike_limit_mib: 400}
@@ -28,10 +28,14 @@ exporters:
     retry_on_failure: {enabled: false}
 
 extensions:
-  health_check: {endpoint: "0.0.0.0:13133"}
+  health_check: {endpoint: "[${env:LISTEN_HOST:-localhost}]:13133"}
 
 service:
   extensions: [health_check]
   pipelines:
     traces: {receivers: [otlp], processors: [memory_limiter], exporters: [load_balancing]}
     metrics: {receivers: [otlp], processors: [memory_limiter], exporters: [otlp_http/prometheus]}
+  telemetry: # its own metrics, for Prometheus to scrape
+    metrics:
+      readers:
+        - pull: {exporter: {prometheus: {host: "${env:LISTEN_HOST:-localhost}", port: 8888}}}

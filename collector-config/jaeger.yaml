@@ -2,8 +2,8 @@
 receivers:
   otlp:
     protocols:
-      grpc: {endpoint: "${env:LISTEN_HOST:-localhost}:4317"}
-      http: {endpoint: "${env:LISTEN_HOST:-localhost}:4318"}
+      grpc: {endpoint: "[${env:LISTEN_HOST:-localhost}]:4317"}
+      http: {endpoint: "[${env:LISTEN_HOST:-localhost}]:4318"}
 
 processors:
   memory_limiter: {check_interval: 1s, limit_mib: 800, spike_limit_mib: 200}

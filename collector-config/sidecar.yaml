@@ -30,10 +30,14 @@ extensions:
   file_storage:
     directory: ${env:QUEUE_DIR:-/var/lib/otelcol}
     create_directory: true
-  health_check: {endpoint: "0.0.0.0:13133"}
+  health_check: {endpoint: "[${env:LISTEN_HOST:-localhost}]:13133"}
 
 service:
   extensions: [file_storage, health_check]
   pipelines:
     traces: {receivers: [otlp], processors: [memory_limiter], exporters: [otlp_grpc/traces]}
     metrics: {receivers: [otlp], processors: [memory_limiter], exporters: [otlp_http/metrics]}
+  telemetry: # its own metrics, such as the queue's size, for Prometheus to scrape
+    metrics:
+      readers:
+        - pull: {exporter: {prometheus: {host: "${env:LISTEN_HOST:-localhost}", port: 8888}}}

@@ -66,6 +66,14 @@ COLLECTIVE_GROUP_SIZE = _define("otelprof.collective.group_size", _COLLECTIVES, 
 KERNEL_GRID = _define("otelprof.kernel.grid", "kernels", "The launch grid.")
 KERNEL_BLOCK = _define("otelprof.kernel.block", "kernels", "The block size.")
 BYTES = _define("otelprof.bytes", "copies, memsets, scatter, gather", "Bytes moved or set.")
+_MOVES = "`scatter` and `gather` spans"
+SHARD_DIM = _define("otelprof.shard.dim", _MOVES, "The dimension that is split or joined.")
+SHARD_SOURCES = _define("otelprof.shard.sources", _MOVES, "The devices that hold the inputs.")
+SHARD_TARGETS = _define("otelprof.shard.targets", _MOVES, "The devices that they go to.")
+SHARD_SHAPES = _define("otelprof.shard.shapes", _MOVES, "For each shard, its tensors' shapes.")
+SHARD_IMBALANCE = _define(
+    "otelprof.shard.imbalance", _MOVES, "The largest shard's bytes over the mean. 1 is even."
+)
 MEMORY_BYTES = _define("otelprof.memory.bytes", "memory events", "Allocated; negative if freed.")
 MEMORY_ALLOCATED = _define("otelprof.memory.allocated", "memory events", "Bytes in use after it.")
 MEMORY_RESERVED = _define("otelprof.memory.reserved", "memory events", "Bytes the allocator holds.")
@@ -107,7 +115,7 @@ REASON = _define(
     "otelprof.reason",
     "`rank` spans",
     "Why a rank shipped the step by itself: `slow`, `failed`, `non_finite`, `stalled`, "
-    "`recovered`, `died` or `capture`.",
+    "`recovered`, `died`, `capture`, or `late_events` for events that came after the step left.",
 )
 BASELINE = _define("otelprof.baseline_ns", "slow `rank` spans", "The rank's usual step time.")
 UNFINISHED = _define("otelprof.unfinished", "ranges", "It was still open, so its end is not real.")
@@ -120,3 +128,58 @@ STALL_COLLECTIVES = _define("otelprof.stall.collectives", "`stall` spans", "How 
 EXCEPTION_TYPE = _define("exception.type", "`exception` events", "The exception's class.")
 EXCEPTION_MESSAGE = _define("exception.message", "`exception` events", "Its message.")
 EXCEPTION_STACK = _define("exception.stacktrace", "`exception` events", "Its traceback.")
+
+HLO_MODULE = _define("otelprof.hlo.module", "XLA modules, ops, kernels", "Such as `jit_update`.")
+HLO_OP = _define("otelprof.hlo.op", "XLA ops, kernels", "The HLO instruction's name.")
+HLO_OPCODE = _define("otelprof.hlo.opcode", "XLA ops, kernels", "Such as `fusion` or `dot`.")
+HLO_SCOPE = _define(
+    "otelprof.hlo.scope", "XLA ops, kernels", "The framework's op, under its named scopes."
+)
+HLO_OUTPUT_SHAPES = _define(
+    "otelprof.hlo.output.shapes", "XLA ops, kernels", "The results' shapes."
+)
+HLO_OUTPUT_DTYPES = _define("otelprof.hlo.output.dtypes", "XLA ops, kernels", "The results' types.")
+NSYS_DOMAIN = _define("otelprof.nsys.domain", "ranges from Nsight Systems", "The NVTX domain.")
+
+_PROFILE = "`device_memory_profile` events"
+HEAP_BYTES = _define("otelprof.heap.bytes", _PROFILE, "Bytes in live buffers, on all devices.")
+HEAP_BUFFERS = _define("otelprof.heap.buffers", _PROFILE, "The number of live buffers.")
+HEAP_EXECUTABLE_BYTES = _define("otelprof.heap.executable_bytes", _PROFILE, "Bytes of programs.")
+HEAP_DEVICES = _define("otelprof.heap.devices", _PROFILE, "The devices that hold buffers.")
+HEAP_DEVICE_BYTES = _define("otelprof.heap.device_bytes", _PROFILE, "The bytes on each of them.")
+HEAP_SITES = _define("otelprof.heap.sites", _PROFILE, "The 10 source lines that hold the most.")
+HEAP_SITE_BYTES = _define("otelprof.heap.site_bytes", _PROFILE, "The bytes that each holds.")
+
+_DEBUG = "`debug_print` and `debug_callback` events"
+DEBUG_MESSAGE = _define("otelprof.debug.message", _DEBUG, "The text, or the callback's name.")
+DEBUG_ARGUMENTS = _define(
+    "otelprof.debug.arguments", _DEBUG, "The arrays' names, in the order of their shapes."
+)
+DEBUG_VALUE = _define("otelprof.debug.value.{}", _DEBUG, "The value of a scalar argument.")
+DEBUG_NON_FINITE = _define(
+    "otelprof.debug.non_finite", _DEBUG, "The arguments that hold a NaN or an infinity."
+)
+DEBUG_UNREAD = _define(
+    "otelprof.debug.unread", _DEBUG, "The arguments that were not ready, and so were not checked."
+)
+COMPILE_STAGE = _define(
+    "otelprof.compile.stage", "JAX's `compile` spans", "`trace`, `lower` or `compile`."
+)
+COMPILE_CACHE_HIT = _define(
+    "otelprof.compile.cache_hit", "JAX's `compile` spans", "The persistent cache had the program."
+)
+
+NVTX_DOMAIN = _define("otelprof.nvtx.domain", "NVTX ranges and marks", "Unless it is the default.")
+
+RANGE = _define(
+    "otelprof.range", "data points", "A top-level range's name. `#` stands for a counter."
+)
+DISTURBED = _define(
+    "otelprof.disturbed", "data points", "Start-up or a profiling window inflated these steps."
+)
+DEVICE_STATE = _define(
+    "otelprof.device.state",
+    "data points",
+    "`busy`, `idle`, `compute`, `communication` or `exposed_communication`.",
+)
+OUTCOME = _define("otelprof.outcome", "data points", "`sent`, `folded`, `rejected` or `dropped`.")

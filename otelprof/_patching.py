@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from otelprof._after_import import after_import
 from otelprof._guard import guard
 
 _ABSENT = object()
@@ -39,6 +40,10 @@ class Patches:
                 setattr(owner, name, before)
 
         self.on_undo(restore)
+
+    def when_imported(self, module: str, patch: Callable[[Any], None]) -> None:
+        """Patch a module now if it is loaded, or else as soon as the job imports it."""
+        self.on_undo(after_import(module, patch))
 
     def on_undo(self, callback: Callable[[], object]) -> None:
         self._undos.append(callback)

@@ -23,13 +23,9 @@ _owners: set[object] = set()
 _installed: dict[str, Callable[[], None]] = {}
 
 
-def _exists(module: str) -> bool:  # TEMPORARY
-    return os.path.exists(os.path.dirname(__file__) + module[8:].replace(".", "/") + ".py")
-
-
 def find_group() -> Group | None:
     for module, trigger in _GROUPS:
-        if sys.modules.get(trigger) is not None and _exists(module):
+        if sys.modules.get(trigger) is not None:
             with guard("looking for a process group"):
                 group: Group | None = importlib.import_module(module).find_group()
                 if group is not None:
@@ -42,7 +38,7 @@ def attach(owner: object, phases: bool) -> None:
     _owners.add(owner)
     for module, trigger, is_phase in _HOOKS:
         wanted = (phases or not is_phase) and sys.modules.get(trigger) is not None
-        if wanted and module not in _installed and _exists(module):
+        if wanted and module not in _installed:
             with guard(f"installing {module}"):
                 _installed[module] = importlib.import_module(module).install()
 

@@ -13,13 +13,17 @@ from torch.profiler import (
 from otelprof._record.schedule import ProfilerAction, schedule
 from otelprof._torch.handler import otlp_trace_handler
 from otelprof._torch.profiler import profile
+from otelprof._torch.scatter_gather import gather, scatter, scatter_kwargs
 
 __all__ = [
     "ProfilerAction",
     "ProfilerActivity",
+    "gather",
     "otlp_trace_handler",
     "profile",
     "record_function",
+    "scatter",
+    "scatter_kwargs",
     "schedule",
     "supported_activities",
     "tensorboard_trace_handler",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from otelprof._analyse.evidence import grouped, numbers_of
 from otelprof._analyse.finding import Finding, listed, sentence
-from otelprof._analyse.run import RankStep, Run
+from otelprof._analyse.run import RankStep, Run, Stall
 
 # What gloo, NCCL and JAX raise on the ranks that are left when one has gone.
 _PEER_GONE = re.compile(
@@ -43,7 +43,8 @@ def _finding(kind: str, same: Sequence[RankStep], summary: str, advice: str = ""
 def find_endings(run: Run) -> list[Finding]:
     """Deaths and failures. Those that only followed from another's are evidence, not findings."""
     ordered = sorted(run.steps, key=lambda step: (step.key, step.rank))
-    stalled = {stall.rank for stall in run.stalls if stall.outcome != "recovered"}
+    hung = [stall for stall in run.stalls if stall.outcome != "recovered"]
+    stalled = {stall.rank for stall in hung}
     # A rank that was killed while it hung is part of the hang.
     dead = [step for step in ordered if step.reason == "died" and step.rank not in stalled]
     failed = [
@@ -52,7 +53,7 @@ def find_endings(run: Run) -> list[Finding]:
         if step.reason == "failed" or (step.error and step.reason in (None, "slow", "non_finite"))
     ]
     own_failures = [step for step in failed if not _PEER_GONE.search(step.error or "")]
-    own_deaths = _first_deaths(dead, bool(own_failures or stalled))
+    own_deaths = [] if own_failures else _first_deaths(dead, hung)
     if not (own_failures or own_deaths or stalled):
         own_failures = failed
 
@@ -78,15 +79,15 @@ def find_endings(run: Run) -> list[Finding]:
     return findings
 
 
-def _first_deaths(dead: list[RankStep], otherwise_explained: bool) -> list[RankStep]:
+def _first_deaths(dead: list[RankStep], hung: list[Stall]) -> list[RankStep]:
     """A launcher kills the other ranks when one ends, and by then they are waiting for it."""
     busy = [step for step in dead if step.ended_in != "collective"]
-    if otherwise_explained:
+    if any(stall.phase not in ("collective", "backward") for stall in hung):
         return []
     if len(busy) > 1 and len({step.ended_in for step in busy}) > 1:
         # With collectives unmarked, the wait is in backward.
         busy = [step for step in busy if step.ended_in != "backward"]
-    return busy or dead
+    return busy if hung else busy or dead
 
 
 def find_non_finite(run: Run) -> list[Finding]:

@@ -1,6 +1,8 @@
 """Which steps say something about the job's health, and which ranks can be compared in them."""
 
-from collections.abc import Callable, Hashable, Iterable
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from statistics import median
 from typing import TypeVar
 
@@ -92,6 +94,18 @@ def _start_up(by_step: dict[StepKey, list[RankStep]], first: StepKey) -> Iterabl
         if not (key == (0, 0) or slow or compiles):
             return
         yield key
+
+
+def fair_sample(steps: Sequence[RankStep], lasting: float = math.inf) -> list[RankStep]:
+    """Without steps that are here only because they were slow, unless `lasting` are in a row."""
+    by_step = grouped(steps, lambda step: step.key)
+    stretches = grouped(enumerate(sorted(by_step)), lambda at: (at[1][0], at[1][1] - at[0]))
+    fair = []
+    for stretch in stretches.values():
+        ranks = [by_step[key] for _, key in stretch]
+        if len(ranks) >= lasting or not all(any(s.baseline_ns for s in step) for step in ranks):
+            fair += itertools.chain(*ranks)
+    return fair
 
 
 def peer_groups(run: Run, steps: Iterable[RankStep]) -> list[list[list[RankStep]]]:

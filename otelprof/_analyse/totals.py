@@ -1,6 +1,8 @@
 """What the devices did in a step. With several, a time counts if any of them was at work."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 
 from msgspec import Struct
 
@@ -27,10 +29,8 @@ def is_collective(work: Slice) -> bool:
     return any(key == COLLECTIVE_NAME for key, _ in work.site.attributes + own)
 
 
-def device_totals(
-    work: Iterable[Slice], window: Interval, not_idle: Sequence[Interval] = ()
-) -> DeviceTotals:
-    """Add up kernels, copies and device ops. Idle is the rest of `window`, less `not_idle`."""
+def device_totals(work: Iterable[Slice]) -> tuple[DeviceTotals, list[Interval]]:
+    """Add up kernels, copies and device ops, and say when they ran. Idle time is left at zero."""
     compute: list[Interval] = []
     communication: list[Interval] = []
     copies: list[Interval] = []
@@ -51,30 +51,41 @@ def device_totals(
             into = by_site[site]
         into.append((item.start_ns, item.end_ns))
 
-    compute_ns = union_ns(compute)
-    working = compute + communication
-    working_ns = union_ns(working) if communication else compute_ns
-    busy_ns = union_ns(working + copies) if copies else working_ns
-    first, last = window
-    excused = [(max(a, first), min(b, last)) for a, b in not_idle if a < last and b > first]
-    return DeviceTotals(
+    compute, communication = union(compute), union(communication)
+    working = union(compute + communication) if communication else compute
+    busy = union(working + copies) if copies else working
+    totals = DeviceTotals(
         kernel_count=kernel_count,
         kernel_ns=kernel_ns,
-        busy_ns=busy_ns,
-        idle_ns=last - first - (union_ns(working + copies + excused) if excused else busy_ns),
-        compute_ns=compute_ns,
-        communication_ns=union_ns(communication),
-        exposed_ns=working_ns - compute_ns,
+        busy_ns=_length(busy),
+        compute_ns=_length(compute),
+        communication_ns=_length(communication),
+        exposed_ns=_length(working) - _length(compute),
     )
+    return totals, busy
 
 
-def union_ns(intervals: Iterable[Interval]) -> int:
-    """The time that at least one of the intervals covers."""
-    ordered = sorted(intervals)
-    total = 0
-    reached = ordered[0][0] if ordered else 0
-    for start, end in ordered:
-        if end > reached:
-            total += end - (start if start > reached else reached)
-            reached = end
-    return total
+def union(intervals: Iterable[Interval]) -> list[Interval]:
+    """The same times, as intervals in order that do not touch."""
+    merged: list[Interval] = []
+    for interval in sorted(intervals):
+        if not merged or interval[0] > merged[-1][1]:
+            merged.append(interval)
+        elif interval[1] > merged[-1][1]:
+            merged[-1] = (merged[-1][0], interval[1])
+    return merged
+
+
+def uncovered_ns(window: Interval, covered: Sequence[Interval]) -> int:
+    """How much of `window` lies outside `covered`, which is a `union`."""
+    first, last = window
+    begin = bisect_right(covered, first, key=itemgetter(1))
+    inside = covered[begin : bisect_left(covered, last, key=itemgetter(0))]
+    if not inside:
+        return last - first
+    overhang = max(first - inside[0][0], 0) + max(inside[-1][1] - last, 0)
+    return last - first - _length(inside) + overhang
+
+
+def _length(intervals: Sequence[Interval]) -> int:
+    return sum(end - start for start, end in intervals)

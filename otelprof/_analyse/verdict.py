@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from otelprof._analyse.breakdown import Breakdown, break_down
 from otelprof._analyse.endings import find_endings, find_non_finite
-from otelprof._analyse.evidence import Evidence, peer_groups, select_evidence
+from otelprof._analyse.evidence import Evidence, fair_sample, peer_groups, select_evidence
 from otelprof._analyse.finding import Finding, count, listed, sentence
 from otelprof._analyse.hangs import find_stalls
 from otelprof._analyse.run import RankStep, Run
@@ -14,6 +14,7 @@ from otelprof._analyse.slow_steps import find_slow_steps, judge_slow_steps
 from otelprof._analyse.stragglers import find_stragglers
 from otelprof._analyse.whole_job import find_recompiling, find_starvation, note_balance
 
+_LASTING_STEPS = 3
 _EXCLUSIONS = {
     "start-up": "start-up",
     "paused": "after a pause for profiling",
@@ -38,8 +39,9 @@ def reach_verdict(run: Run) -> Verdict:
     steps = evidence.steps
     endings = find_endings(run)
     stalls = find_stalls(run, {rank for finding in endings for rank in finding.ranks})
-    slow, notes = find_stragglers(run, steps)
-    slow += find_starvation(run, steps) + find_recompiling(steps)
+    lasting = fair_sample(steps, _LASTING_STEPS)
+    slow, notes = find_stragglers(run, lasting)
+    slow += find_starvation(run, lasting) + find_recompiling(steps)
     explained = {(f.rank if f.kind == "straggler" else None, f.phase) for f in slow}
     slow_steps, slight = judge_slow_steps(find_slow_steps(run, steps), explained)
     by_loss = sorted(slow + slow_steps, key=lambda f: (f.kind != "straggler", -(f.lost_ns or 0)))
@@ -48,10 +50,9 @@ def reach_verdict(run: Run) -> Verdict:
         finding.run = run.name
         if finding.rank is not None:
             finding.host, finding.role = run.hosts.get(finding.rank), run.roles.get(finding.rank)
-    notes += _shared_hosts(findings, run) + slight + note_balance(run, steps)
+    notes += _shared_hosts(findings, run) + slight + note_balance(run, fair_sample(steps))
     notes += _limits(run, evidence)
-    # Steps that shipped because they were slow would make the usual step look slow.
-    typical = [step for step in steps if not step.baseline_ns] or steps or run.steps
+    typical = fair_sample(steps) or steps or run.steps
     return Verdict(findings, notes, evidence, typical, break_down(typical, run.roles, run.hosts))
 
 

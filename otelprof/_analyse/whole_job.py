@@ -57,8 +57,8 @@ def _waits_for_data(step: RankStep) -> bool:
 
 
 def _share_of_data(history: list[RankStep]) -> float:
-    """Steps that shipped because they were slow are no fair sample, and nor is the worst one."""
-    fair = sorted((s for s in history if not s.baseline_ns), key=lambda s: time_in(s, "data"))
+    """Without the worst step, which alone is a slow step and not starvation."""
+    fair = sorted(history, key=lambda s: time_in(s, "data"))
     fair = fair[:-1] or fair
     return sum(time_in(step, "data") for step in fair) / max(1, sum(s.total_ns for s in fair))
 

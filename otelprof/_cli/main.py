@@ -35,7 +35,7 @@ def _group() -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. Each module's `command` returns its exit code."""
     try:
-        return int(_group.main(arguments, prog_name="otelprof", standalone_mode=False) or 0)
+        outcome = _group.main(arguments, prog_name="otelprof", standalone_mode=False)
     except click.ClickException as error:
         error.show()
         return 2
@@ -44,6 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except click.Abort:
         return 130
+    # The script of `run` starts out here, where none of its exceptions is taken for ours.
+    return int((outcome() if callable(outcome) else outcome) or 0)
 
 
 def console() -> NoReturn:

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -89,7 +90,8 @@ def _trace_ids(account: Account) -> Iterator[str]:
     for trace in account.traces.values():
         runs.setdefault((trace.first.run_id, trace.first.attempt), []).append(trace)
     for (run_id, attempt), traces in runs.items():
-        yield f"Run {plain(run_id)}" + (f", attempt {attempt}" if attempt else "")
+        run = f"Run {run_id}" + (f", attempt {attempt}" if attempt else "")
+        yield plain(f"{run}, from {_files(list(account.sources[run_id, attempt]))}")
         for trace in sorted(traces, key=lambda t: (t.first.step is None, t.first.step or 0)):
             first = trace.first
             ranks = f"rank {first.rank}" if trace.ranks == 1 else f"{trace.ranks} ranks"
@@ -110,6 +112,13 @@ def warnings(account: Account, shifted: bool) -> Iterator[str]:
             "some traces pass --max-trace-bytes, which is too small even for their step and rank "
             "spans; raise it, or lower --ranks-per-trace"
         )
+    if account.books.sent and any(t.folded for t in account.traces.values()):
+        stepless = any(t.folded and t.first.step is None for t in account.traces.values())
+        yield (
+            "minor spans were folded to fit --max-trace-bytes, and totals still count them; "
+            "0 sends every span"
+            + (", and --step-range NAME splits a profile that has no steps" if stepless else "")
+        )
     if account.books.sent and account.traces and not shifted:
         age_s = time.time() - min(t.first.start_ns for t in account.traces.values()) / 1e9
         if age_s > _OLD_S:
@@ -125,6 +134,14 @@ def warnings(account: Account, shifted: bool) -> Iterator[str]:
             f"gave up: {account.failure}; {_count(account.books.spooled, 'span')} not sent{rest}. "
             "It is safe to run the command again, and `otelprof doctor` checks the connection"
         )
+
+
+def _files(paths: list[Path]) -> str:
+    if len(paths) == 1:
+        return str(paths[0])
+    folders = {path.parent for path in paths}
+    where = f"in {folders.pop()}" if len(folders) == 1 else f"such as {paths[0]}"
+    return f"{len(paths):,} files {where}"
 
 
 def _step(number: int | None) -> str:

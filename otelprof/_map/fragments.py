@@ -103,7 +103,7 @@ def _fragment(part: StepWork, metadata: Attributes, placement: Placement) -> Fra
         selection = select_all(part)
 
     if selection.folded or selection.dropped_events:
-        attributes = attributes | _losses(selection, attributes.get(names.EVENTS_DROPPED))
+        attributes = attributes | _losses(selection, attributes)
         rank_fields = describer.unique_span(site, tuple(attributes.items()), shared)
     if selection.marks:
         rank_fields += describer.outcome(Detail(marks=selection.marks), shift_ns)
@@ -154,9 +154,12 @@ def _totals_attributes(totals: DeviceTotals) -> Attributes:
     )
 
 
-def _losses(selection: Selection, dropped_before: Value | None) -> dict[str, Value]:
+def _losses(selection: Selection, before: dict[str, Value]) -> dict[str, Value]:
+    """Added to what the recording had already folded or dropped."""
     losses = dict(selection.folded)
     if selection.dropped_events:
-        earlier = dropped_before if isinstance(dropped_before, int) else 0
-        losses[names.EVENTS_DROPPED] = earlier + selection.dropped_events
+        losses[names.EVENTS_DROPPED] = selection.dropped_events
+    for name, count in losses.items():
+        if isinstance(count, int) and isinstance(earlier := before.get(name), int):
+            losses[name] = count + earlier
     return losses

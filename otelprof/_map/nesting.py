@@ -3,7 +3,8 @@
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, MutableSequence, Sequence
-from operator import attrgetter
+from itertools import compress, count, islice
+from operator import attrgetter, eq
 from typing import get_args
 
 from otelprof._model import Kind, Mark, Slice
@@ -23,13 +24,24 @@ _HEAD_START = dict.fromkeys(get_args(Kind), ROUNDING_NS + 1) | {
 _FOREVER = 1 << 200
 
 
-def outer_first(work: Slice) -> int:
-    """The sort key that `nest` expects: one number, since a tuple takes three times the memory."""
-    return (work.start_ns << 66) - work.end_ns - _HEAD_START[work.site.kind]
+def sort_outer_first(slices: list[Slice]) -> None:
+    """Put a lane's slices in the order that `nest` expects."""
+    # Few slices start together, and a key that settled that too would be made for them all.
+    slices.sort(key=attrgetter("start_ns"))
+    starts = list(map(attrgetter("start_ns"), slices))
+    end = 0
+    for first in compress(count(), map(eq, starts, islice(starts, 1, None))):
+        if first >= end:
+            end = bisect_right(starts, starts[first], first)
+            slices[first:end] = sorted(slices[first:end], key=_longest_first)
+
+
+def _longest_first(work: Slice) -> int:
+    return -work.end_ns - _HEAD_START[work.site.kind]
 
 
 def nest(slices: Sequence[Slice]) -> MutableSequence[int]:
-    """The index of each slice's parent. The slices are of one lane, sorted by `outer_first`."""
+    """The index of each slice's parent. The slices are of one lane, from `sort_outer_first`."""
     parents = array("i")
     below: list[tuple[int, int]] = []
     # The innermost open slice, and the time up to which it takes children.

@@ -3,15 +3,16 @@
 from array import array
 from collections import defaultdict
 from collections.abc import MutableSequence, Sequence
+from itertools import chain
 from operator import attrgetter
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from otelprof._analyse.totals import DeviceTotals, device_totals
+from otelprof._analyse.totals import DeviceTotals, Interval, device_totals, uncovered_ns, union
 from otelprof._map.calendar import OUTSIDE, Calendar
 from otelprof._map.inherit import Inheritance
-from otelprof._map.nesting import NO_PARENT, innermost, nest, outer_first
+from otelprof._map.nesting import NO_PARENT, innermost, nest, sort_outer_first
 from otelprof._model import Lane, Mark, Slice, Step, Timeline
 
 _DEVICE_KINDS = frozenset({"kernel", "memcpy", "memset"})
@@ -50,7 +51,7 @@ def split_into_steps(timeline: Timeline) -> list[StepWork]:
         outside.start_ns, outside.end_ns = min(times), max(times)
     else:
         parts.pop()
-    _add_totals(parts, steps)
+    _add_totals(parts)
     return parts
 
 
@@ -95,7 +96,7 @@ class _Sorter:
 
         marked: list[tuple[int, Mark, Calendar]] = []
         for lane, slices in lanes.items():
-            slices.sort(key=outer_first)
+            sort_outer_first(slices)
             parents = nest(slices) if lane.nests else array("i", [NO_PARENT]) * len(slices)
             calendar, offset = self._calendar_of(lane), len(self._slices)
             for index, mark in innermost(slices, parents, marks.get(lane, ())):
@@ -177,18 +178,18 @@ class _Sorter:
         by_flow = {work.flow: index for index, work in enumerate(slices) if work.flow in causes}
         inheritance = Inheritance()
         for index in self._waiting:
-            chain = []
+            trail = []
             while homes[index] == _WAITING:
                 homes[index] = _SEEKING
-                chain.append(index)
+                trail.append(index)
                 index = by_flow.get(slices[index].cause, parents[index])
             home, place = homes[index], places[index]
             if home == _SEEKING:
                 # Causes that go round in a circle: its last member falls back on its time.
-                home, place = self._calendar.period(slices[chain[-1]].start_ns)[0], NO_PARENT
+                home, place = self._calendar.period(slices[trail[-1]].start_ns)[0], NO_PARENT
             part = self._parts[home]
-            while chain:
-                index = chain.pop()
+            while trail:
+                index = trail.pop()
                 work = slices[index]
                 if work.site.kind in _DEVICE_KINDS:
                     work = inheritance.apply(work, place, part.slices, part.parents)
@@ -207,26 +208,27 @@ class _Sorter:
         self._parts[home].marks.append((place, mark))
 
 
-def _add_totals(parts: list[StepWork], steps: list[Step]) -> None:
-    device_work = [_device_work(part) for part in parts]
-    if not any(device_work):
+def _add_totals(parts: list[StepWork]) -> None:
+    busy = []
+    for part in parts:
+        part.totals, intervals = device_totals(_device_work(part))
+        busy.append(intervals)
+    covered = union(chain.from_iterable(busy))
+    if not covered:
         return
-    # A device lags behind its host. Until it has finished the earlier steps, it is not idle.
-    reached = parts[0].start_ns
-    for part, work in zip(parts, device_work, strict=True):
-        first, last = part.start_ns, part.end_ns
+    # A device lags behind its host, so a step answers for it from when the earlier steps' work
+    # is done until its own is. No moment is idle twice, or while another step's work runs.
+    windows: list[Interval] = []
+    for part, intervals in zip(parts, busy, strict=True):
         if part.step is not None:
-            first = min(max(first, reached), last)
-        elif not work:
+            first = max(part.start_ns, windows[-1][1]) if windows else part.start_ns
+            windows.append((first, max(first, part.end_ns, intervals[-1][1] if intervals else 0)))
+            idle_ns = uncovered_ns(windows[-1], covered)
+        elif intervals:
+            idle_ns = uncovered_ns((part.start_ns, part.end_ns), union(covered + windows))
+        else:
             continue
-        if work:
-            first = min(first, min(map(attrgetter("start_ns"), work)))
-            last = max(last, max(map(attrgetter("end_ns"), work)))
-            if part.step is not None and reached > part.end_ns:
-                first = min(reached, min(map(attrgetter("start_ns"), work)))
-        reached = max(reached, last)
-        in_steps = [] if part.step else [(step.start_ns, step.end_ns) for step in steps]
-        part.totals = device_totals(work, (first, last), in_steps)
+        part.totals = replace(part.totals, idle_ns=idle_ns)
 
 
 def _device_work(part: StepWork) -> list[Slice]:

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 
@@ -26,13 +27,21 @@ class Found(Struct):
     errors: list[str] = []
 
 
-def find_profiles(paths: Iterable[str | os.PathLike[str]]) -> Found:
-    """Each profile and spool once, in order of name. A named file is taken whatever it holds."""
-    search = _Search()
+def find_profiles(
+    paths: Iterable[str | os.PathLike[str]],
+    *,
+    also: Callable[[Path], bool] | None = None,
+    recursive: bool = True,
+) -> Found:
+    """Each profile and spool once, in order of name. A named file is taken whatever it holds.
+
+    So is a file in a folder for which `also` is true.
+    """
+    search = _Search(also)
     for path in map(Path, paths):
         try:
             if path.is_dir():
-                search.tree(path)
+                search.tree(path, recursive)
             elif search.is_new(path):
                 search.found.files.append(path)
         except OSError as error:
@@ -41,8 +50,9 @@ def find_profiles(paths: Iterable[str | os.PathLike[str]]) -> Found:
 
 
 class _Search:
-    def __init__(self) -> None:
+    def __init__(self, also: Callable[[Path], bool] | None) -> None:
         self.found = Found()
+        self._also = also
         self._seen: set[tuple[int, int]] = set()
         self._repeats = 0
 
@@ -60,7 +70,7 @@ class _Search:
         cause = "no such file or folder" if missing else f"it cannot be read ({error.strerror})"
         self.found.errors.append(f"{path}: {cause}")
 
-    def tree(self, top: Path) -> None:
+    def tree(self, top: Path, recursive: bool) -> None:
         before = self._progress()
         folders = [top]
         while folders:
@@ -76,7 +86,7 @@ class _Search:
                 self.unreadable(folder, error)
                 continue
             inner = dict.fromkeys(filter(os.path.isdir, entries))
-            folders += reversed(inner)
+            folders += reversed(inner) if recursive else ()
             self._files([entry for entry in entries if entry not in inner])
         if self._progress() == before:
             self.found.errors.append(f"{top}: there are no profiles in this folder")
@@ -99,13 +109,15 @@ class _Search:
             except OSError as error:
                 self.unreadable(path, error)
 
-    def _format(self, path: Path) -> Format | None:
+    def _format(self, path: Path) -> Format | Literal["also"] | None:
         named = _PROFILE_NAME.search(path.name) is not None
         # macOS leaves a `._name` beside each file that it copies.
         if path.name.startswith("._"):
             return None
         if path.suffix in NSYS_REPORT_SUFFIXES and os.path.exists(path.with_suffix(".sqlite")):
             return None
+        if self._also and os.path.isfile(path) and self._also(path):
+            return "also"
         try:
             return format_of(path, thorough=named)
         except Unrelated:

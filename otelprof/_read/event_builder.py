@@ -14,8 +14,9 @@ from otelprof._read.anchor import last_ns
 from otelprof._read.event_lanes import Lanes, Place
 from otelprof._read.event_sites import Describer, kind_of, launch_family
 from otelprof._read.event_stream import ABSENT, Event, text_of
-from otelprof._read.event_times import YEAR_NS, all_nanoseconds, nanoseconds
+from otelprof._read.event_times import YEAR_NS, all_nanoseconds
 from otelprof._read.fields import whole
+from otelprof._read.names import MAX_TEXT
 
 # `s`, `t` and `f` are arrows between slices. Kineto's only repeat the correlation ids.
 _PASSED_OVER = frozenset("Xstf")
@@ -23,6 +24,8 @@ _BEGINS, _ENDS, _ASYNC = frozenset("BbS"), frozenset("EeF"), frozenset("bSeFnTp"
 _WORK = ("kernel", "memcpy", "memset")
 _COPIES = "gpu_user_annotation"
 _DEVICE_CATEGORIES = {_COPIES, "cuda_sync", "cuda_event", "mtia_ccp_events", "cuda_profiler_range"}
+# torch.autograd.profiler's own export has no categories, and these for process ids.
+_AUTOGRAD_KINDS: dict[str, Kind] = {"CPU functions": "op", "CUDA functions": "kernel"}
 _WRAPPER_MARKS = ("Iteration Start: ", "Record Window End")
 _LONGEST_US = YEAR_NS / 1000
 _CACHE_BYTES = 24 << 20
@@ -33,7 +36,8 @@ _encode = msgspec.json.Encoder().encode
 
 
 class Builder:
-    def __init__(self, has_devices: bool = True) -> None:
+    def __init__(self, base_ns: int, has_devices: bool) -> None:
+        self.base_ns = base_ns
         self.slices: list[Slice] = []
         self.marks: list[Mark] = []
         self.lanes = Lanes()
@@ -43,6 +47,7 @@ class Builder:
         self.timeless = 0
         self.bad_durations = 0
         self.stray_ends = 0
+        self.long_names = False
         self.unfinished: list[Slice] = []
         self._has_devices = has_devices
         self._describer = Describer()
@@ -60,15 +65,17 @@ class Builder:
 
     def add(self, events: list[Event]) -> None:
         keep, kinds, sites, sequences = self.slices.append, self.kinds, self._sites, self._sequences
-        has_devices = self._has_devices
+        has_devices, base_ns = self._has_devices, self.base_ns
         complete = [event for event in events if event.ph == "X"]
         if len(complete) < len(events):
-            for event in [event for event in events if event.ph not in _PASSED_OVER]:
-                self._add_other(event)
+            others = [event for event in events if event.ph not in _PASSED_OVER]
+            for event, time in zip(others, all_nanoseconds([e.ts for e in others]), strict=True):
+                self._add_other(event, None if time is None else time + base_ns)
         for event, start in zip(complete, all_nanoseconds([e.ts for e in complete]), strict=True):
             if start is None:
                 self.timeless += 1
                 continue
+            start += base_ns
             duration = event.dur
             if 0.0 <= duration < _LONGEST_US:
                 end = start + (duration * 1000.0).__round__()
@@ -178,11 +185,11 @@ class Builder:
     def _work_with_ids(self) -> Iterator[tuple[Slice, int]]:
         return zip(self._work, self._work_ids, strict=True)
 
-    def _add_other(self, event: Event) -> None:
+    def _add_other(self, event: Event, time_ns: int | None) -> None:
         phase = event.ph
         if phase == "M":
             self.lanes.add_metadata(event)
-        elif (time_ns := nanoseconds(bytes(event.ts))) is None:
+        elif time_ns is None:
             self.timeless += event != Event()  # JAX ends its array with `{}`.
         elif phase in _BEGINS or phase in _ENDS:
             key = _encode((event.name, event.cat, _place(event), event.args))
@@ -236,11 +243,16 @@ class Builder:
 
     def _site(self, event: Event, kind: Kind) -> Site:
         args = event.args
+        self.long_names |= len(event.name) > MAX_TEXT and len(text_of(event.name)) > MAX_TEXT
+        if not event.cat:
+            kind = _AUTOGRAD_KINDS.get(text_of(event.pid), kind)
         on_stream = "stream" in args and "device" in args
         on_device = event.cat in _DEVICE_CATEGORIES or (
             kind in _WORK or (kind == "other" and on_stream)
         )
         place = _place(event)._replace(on_device=on_device)
+        if place.pid == "CUDA functions":
+            place = Place(place.tid, "", on_device)
         if kind != "other" and not on_device:
             self.lanes.hosts[place.pid] = None
         name, kind, attributes, flops = self._describer.slice(

@@ -74,13 +74,13 @@ class Describer:
         name, volatile = self._split(name)
         found: dict[str, Value] = dict(volatile)
         flops = 0
-        if kind == "other":
+        if name == "ProfilerStep" and volatile and not on_device:
+            kind = "step"
+        elif kind == "other":
             if category:
                 found[names.CATEGORY] = clean_text(category)
         elif kind == "python":
             found.update(frame_attributes(name))
-        elif name == "ProfilerStep" and volatile and not on_device:
-            kind = "step"
         else:
             shapes = args.get("Input Dims", args.get("Input dims"))
             if isinstance(shapes, list):
@@ -189,5 +189,5 @@ def _collective(
     if elements and (size := whole(elements * (tensors.element_bytes(dtype) or 0))):
         found[names.COLLECTIVE_BYTES] = size
     if "Process Group ID" in args:
-        args.setdefault("Process Group Name", str(args.pop("Process Group ID")))
+        args.setdefault("Process Group Name", str(attribute_value(args.pop("Process Group ID"))))
     return found

@@ -13,7 +13,8 @@ import msgspec
 from msgspec import Raw, Struct
 
 from otelprof._errors import InputError
-from otelprof._read.lenient_json import MAX_DEPTH, Malformed, Parser, TooDeep, Unfinished
+from otelprof._read.event_header import Header
+from otelprof._read.lenient_json import FAULTS, MAX_DEPTH, Malformed, Parser, TooDeep, Unfinished
 from otelprof._read.source import Source
 
 # Small enough for a chunk's events to stay in the processor's cache.
@@ -25,9 +26,12 @@ BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 ABSENT = Raw(b"null")
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 # Cannot match inside a valid string, whose quotes are escaped. Can match inside an event's args.
-_BOUNDARY = re.compile(rb'\}(?=\s*,?\s*\{\s*"\w{1,40}"\s*:)')
+_BOUNDARY = re.compile(rb'\}(?=\s*(?:,\s*)?\{\s*"[^"\\\n]{1,40}"\s*:)')
+# Slower and surer, for finding the way again after damage.
+_EVENT_START = re.compile(rb'\{(?:[^{}"]*"[^"]*"){0,24}?[^{}"]*"(?:ph|ts|args)"\s*:')
+_EVENTS_END = re.compile(rb'\}\s*(?=\]\s*(?:,\s*"\w+"\s*:|\}\s*\Z|\Z))')
 _GAP = re.compile(rb"[\s,\0]*")
-_FAULTS = (ValueError, RecursionError, msgspec.DecodeError)
+_OVERLAP_BYTES = 16 << 10
 
 
 class Event(Struct, gc=False, forbid_unknown_fields=True):
@@ -61,12 +65,13 @@ class EventStream:
     """Iterate for batches of events. `header` holds the other top-level fields after that."""
 
     def __init__(self, source: Source) -> None:
-        self.header: dict[str, Raw] = {}
+        self.header = Header()
         self.repaired = 0
         self.unreadable = 0
         self.too_deep = 0
+        self.too_large = 0
         self.cut_short = False
-        self.header_damaged = False
+        self.not_utf8 = False
         self._source = source
         self._data = source.read(CHUNK_BYTES).removeprefix(BYTE_ORDER_MARK)
         self._position = 0
@@ -84,15 +89,20 @@ class EventStream:
                 self._read_trailer()
                 return
             cut = self._last_boundary()
+            if not cut and self._is_full():
+                self.too_large += 1
+                self._skip_event()
+                continue
             if not cut and self._read_more():
                 continue
             if self._position == len(self._data):
                 self.cut_short |= not self._bare  # The format lets a bare array stay open.
                 return
+            chunk = b"".join((b"[", memoryview(self._data)[self._position : cut], b"]"))
+            self._check_encoding(chunk)
             try:
-                chunk = memoryview(self._data)[self._position : cut]
-                events = _decode_events(b"".join((b"[", chunk, b"]")))
-            except _FAULTS:
+                events = _decode_events(chunk)
+            except FAULTS:
                 events = []
             if events:
                 self._position = cut
@@ -101,15 +111,23 @@ class EventStream:
             else:
                 yield self._one_by_one(cut or len(self._data))
 
+    def _check_encoding(self, part: bytes) -> None:
+        if not (self.not_utf8 or part.isascii()):
+            try:
+                part.decode()
+            except UnicodeError:
+                self.not_utf8 = True
+
+    def _is_full(self) -> bool:
+        return len(self._data) - self._position > MAX_PART_BYTES
+
     def _read_more(self) -> bool:
         """Forget what was consumed and add a chunk, or as much again as is held."""
         held = len(self._data) - self._position
         if held > MAX_PART_BYTES:
-            raise InputError(
-                f"{self._source.path}: it has no trace event within {MAX_PART_BYTES >> 20} MiB, "
-                "the limit for an event or a header"
-            )
-        more = b"" if self._ended else self._source.read(max(held, CHUNK_BYTES))
+            return False
+        size = max(min(held, MAX_PART_BYTES - held), CHUNK_BYTES)
+        more = b"" if self._ended else self._source.read(size)
         self._ended = not more
         if more:
             self._data = self._data[self._position :] + more
@@ -144,78 +162,85 @@ class EventStream:
             try:
                 events.append(_decode_event(piece))
                 self._position = end
-            except _FAULTS:
+            except FAULTS:
                 try:
                     fields = _decode_fields(piece)
                     self._position = end
-                except _FAULTS:
+                except FAULTS:
                     fields = self._salvage(end)
                 if fields:
                     try:
                         events.append(_tidy(fields))
-                    except _FAULTS:
+                    except FAULTS:
                         self.unreadable += 1
         return events
 
-    def _salvage(self, boundary: int) -> dict[str, Raw]:
+    def _salvage(self, end: int) -> dict[str, Raw]:
         """The fields of the event at hand. None if it is lost, or if more had to be read first."""
-        start, end, size = self._position, boundary, len(self._data)
+        start, size = self._position, len(self._data)
         while True:
             parser = Parser(self._data, start, end)
             try:
                 value = parser.event()
                 break
+            except TooDeep:
+                self.too_deep += 1
             except Malformed as error:
-                if isinstance(error, TooDeep):
-                    self.too_deep += 1
-                elif isinstance(error, Unfinished) and end < size:
+                if isinstance(error, Unfinished) and end < size:
                     end = self._next_boundary(min(2 * end - start, size))
                     continue
-                elif end == size and size - start < MAX_PART_BYTES // 8 and self._read_more():
+                following = _EVENT_START.search(self._data, start + 1)
+                if (end == size or not following) and self._read_more():
                     return {}
-                else:
-                    self.unreadable += 1
-                    self.cut_short |= boundary == size
-                self._position = boundary
-                return {}
+                if (limit := following.start() if following else size) > end:
+                    end = limit  # What looked like a boundary was inside it.
+                    continue
+                self.unreadable += 1
+            self._skip_event()
+            return {}
         self._position = max(parser.position, start + 1)
         if not isinstance(value, dict):
+            # In the middle of a broken event, a stray `]` would pass for the end of them all.
             self.unreadable += 1
+            self._position = start
+            self._skip_event()
             return {}
+        self._check_encoding(self._data[start : self._position])
         self.repaired += parser.repaired
         return {key: Raw(_encode(item)) for key, item in value.items()}
 
+    def _skip_event(self) -> None:
+        """Go on to the next event, else to the end of the array, else to the end of the file."""
+        self._position += 1
+        while not (following := _EVENT_START.search(self._data, self._position)):
+            if len(self._data) - self._position > MAX_PART_BYTES // 2:
+                self._position = len(self._data) - _OVERLAP_BYTES
+            if not self._read_more():
+                last = _EVENTS_END.search(self._data, max(self._position - 1, 0))
+                self._position = last.end() if last else len(self._data)
+                self.cut_short |= not (last or self._data.rstrip().endswith(b"]"))
+                return
+        self._position = following.start()
+
     def _read_header(self) -> int:
         while not (key := _EVENTS_KEY.search(self._data)):
+            if self._is_full():
+                raise InputError(
+                    f"{self._source.path}: it has no traceEvents array within "
+                    f"{MAX_PART_BYTES >> 20} MiB, the limit for a header"
+                )
             if not self._read_more():
                 cause = self._source.damage or "it is cut short or is other JSON"
                 raise InputError(f"{self._source.path}: it has no traceEvents array: {cause}")
-        self._add_to_header(self._data[: key.start()] + b'"":0}')
+        self.header.add_before(self._data[: key.start()])
         return key.end()
 
     def _read_trailer(self) -> None:
         trailer = self._data[self._position + 1 :] + self._source.read(MAX_PART_BYTES)
         if self._bare:
-            self.header_damaged |= bool(trailer.strip(b" \t\r\n\0,"))
+            self.header.add_surplus(trailer)
         else:
-            self._add_to_header(b'{"":0' + trailer)
-
-    def _add_to_header(self, text: bytes) -> None:
-        try:
-            self.header |= _decode_fields(text)
-        except _FAULTS:
-            found: dict[str, Any] = {}
-            parser = Parser(text, 0, len(text))
-            try:
-                parser.members(found)
-            except Malformed:
-                self.header_damaged = True
-                if isinstance(last := next(reversed(found.values()), None), Raw) and (
-                    text.endswith(bytes(last))
-                ):
-                    found.popitem()  # A number that the file ends in may lack digits.
-            self.header |= {key: Raw(_encode(value)) for key, value in found.items()}
-        self.header.pop("", None)
+            self.header.add_after(trailer)
 
 
 def _tidy(fields: dict[str, Raw]) -> Event:
@@ -256,7 +281,7 @@ def value_of(raw: Raw) -> Any:
         return msgspec.json.decode(raw)
     except UnicodeError:
         return value_of(Raw(bytes(raw).decode(errors="replace")))
-    except _FAULTS:
+    except FAULTS:
         return bytes(raw).decode(errors="replace")
 
 

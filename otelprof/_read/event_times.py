@@ -55,18 +55,22 @@ def all_nanoseconds(times: list[Raw]) -> Sequence[int | None]:
         return [nanoseconds(bytes(time)) for time in times]
 
 
-def drop_strays(slices: list[Slice], marks: list[Mark]) -> int:
-    """Remove, and count, the events whose time cannot be true beside that of the others."""
+def drop_strays(slices: list[Slice], marks: list[Mark], base_ns: int) -> int:
+    """Remove, and count, the events whose time cannot be true beside that of the others.
+
+    `base_ns` has been added to every time already.
+    """
     every = [*map(attrgetter("start_ns"), slices), *map(attrgetter("time_ns"), marks)]
     first, last = min(every, default=0), max(every, default=0)
     if last - first < HOUR_NS and first > -LAST_NS and last < LAST_NS:
         return 0
-    times = sorted(time for time in every if time and abs(time) < LAST_NS)
+    times = sorted(time - base_ns for time in every if time != base_ns and abs(time) < LAST_NS)
     middle = times[len(times) // 2] if times else 0
     low, high = max(middle - YEAR_NS, -LAST_NS), min(middle + YEAR_NS, LAST_NS)
     # Zero is what a profiler writes when it has no time, unless the recording starts there.
     if next((time for time in times if time > max(low, 0)), 0) > HOUR_NS and middle > 0:
         low = max(low, 1)
+    low, high = low + base_ns, high + base_ns
     slices[:] = [item for item in slices if low <= item.start_ns <= high]
     marks[:] = [mark for mark in marks if low <= mark.time_ns <= high]
     return len(every) - len(slices) - len(marks)

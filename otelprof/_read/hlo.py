@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from otelprof import _attributes as names
-from otelprof import _attributes_jax as xla
 from otelprof._model import Value
-from otelprof._read.protos import message_classes, parse_sound, text_of
+from otelprof._read.protos import message_classes, parse_sound
+from otelprof._read.protos_wire import text_of
 
 Shape = tuple[str, Sequence[int]]
 
@@ -66,7 +66,9 @@ def describe_instruction(text: str) -> tuple[str, dict[str, Value]]:
     if found is None:
         return text, {}
     name, outputs, opcode, inputs = found.groups()
-    return name, {xla.HLO_OP: name} | _describe(opcode, parse_shapes(inputs), parse_shapes(outputs))
+    return name, {names.HLO_OP: name} | _describe(
+        opcode, parse_shapes(inputs), parse_shapes(outputs)
+    )
 
 
 def parse_shapes(text: str) -> list[Shape]:
@@ -86,8 +88,8 @@ def collective_of(opcode: str) -> str | None:
 
 
 def _describe(opcode: str, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> dict[str, Value]:
-    attributes: dict[str, Value] = {xla.HLO_OPCODE: opcode, **input_attributes(inputs)}
-    attributes |= _shape_attributes(xla.HLO_OUTPUT_SHAPES, xla.HLO_OUTPUT_DTYPES, outputs)
+    attributes: dict[str, Value] = {names.HLO_OPCODE: opcode, **input_attributes(inputs)}
+    attributes |= _shape_attributes(names.HLO_OUTPUT_SHAPES, names.HLO_OUTPUT_DTYPES, outputs)
     if collective := collective_of(opcode):
         attributes[names.COLLECTIVE_NAME] = collective
         size = sum(_bits(element) * math.prod(sizes[:64]) for element, sizes in inputs) // 8
@@ -135,5 +137,5 @@ def _source(source: Any, index: Any) -> dict[str, Value]:
             file, line = index.files[location.file - 1], location.line
         except IndexError:
             pass
-    found = {xla.HLO_SCOPE: text_of(source.op_name), names.CODE_FILE: text_of(file)}
+    found = {names.HLO_SCOPE: text_of(source.op_name), names.CODE_FILE: text_of(file)}
     return {key: value for key, value in (*found.items(), (names.CODE_LINE, line)) if value}

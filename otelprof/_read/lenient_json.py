@@ -8,11 +8,13 @@ import json
 import re
 from typing import Any
 
-from msgspec import Raw
+from msgspec import DecodeError, Raw
 
 from otelprof._read.names import without_surrogates
 
 MAX_DEPTH = 200
+# How msgspec gives up.
+FAULTS = (ValueError, RecursionError, DecodeError)
 
 _SPACE = re.compile(rb"\s*")
 _NUMBER = re.compile(rb"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?")
@@ -24,13 +26,14 @@ _NOT_FINITE |= {b"infinity": "Infinity", b"-infinity": "-Infinity"}
 
 _STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"', re.DOTALL)
 # A quote ends a string only if what follows it makes sense there.
-_CLOSE = rb",?\s*\}\s*(?:[,\]}{]|\Z)|,?\s*\Z"
+_CLOSE = rb"(?:,\s*)?(?:\}\s*(?:[,\]}{]|\Z)|\Z)"
+_KEY = rb'"[^"\\\n]*(?:\\.[^"\\\n]*)*"\s*:'
 _ENDS_KEY = re.compile(rb'"(?=\s*(?::|\Z))')
-_ENDS_ITEM = re.compile(rb'"(?=\s*(?:,\s*["\[\]{\dtfnNI-]|\]\s*(?:[,\]}]|\Z)|,?\s*\Z))')
-_ENDS_VALUE = re.compile(rb'"(?=\s*(?:,\s*"[^"\n]{0,200}"\s*:|' + _CLOSE + rb"))")
-_ENDS_FIELD = re.compile(
-    rb'"(?=\s*(?:,\s*"(?:ph|cat|name|pid|tid|ts|dur|args|id|s)"\s*:|' + _CLOSE + rb"))"
-)
+_ENDS_ITEM = re.compile(rb'"(?=\s*(?:,\s*["\[\]{\dtfnNI-]|\]\s*(?:[,\]}]|\Z)|(?:,\s*)?\Z))')
+_ENDS_VALUE = re.compile(rb'"(?=\s*(?:,\s*%s|%s))' % (_KEY, _CLOSE))
+_ENDS_LINE = re.compile(rb'"(?=\s*(?:,\s*%s|,\r?\n\s*"|%s))' % (_KEY, _CLOSE))
+_BEFORE_FIELD = re.compile(rb'"(?=\s*,\s*"(?:ph|cat|name|pid|tid|ts|dur|args|id|s)"\s*:)')
+_MARKED_QUOTE = re.compile(rb'[/\\]"')
 
 
 class Malformed(Exception):
@@ -46,40 +49,49 @@ class Unfinished(Malformed):
 
 
 class Parser:
-    def __init__(self, data: bytes, start: int, end: int) -> None:
+    def __init__(self, data: bytes, start: int, end: int, *, in_header: bool = False) -> None:
         self.position = start
         # Whether any text had to be guessed at.
         self.repaired = False
         self._data = data
         self._end = end
+        self._in_header = in_header
 
     def event(self) -> Any:
-        """A value whose own strings end only before an event's fields, as a name may hold JSON."""
+        """A value whose own strings run on to an event's next field, as a name may hold JSON."""
         if self._peek() == b"{":
-            return self.members({}, 1, _ENDS_FIELD)
+            return self._members(1, _ENDS_VALUE, _BEFORE_FIELD, _ENDS_VALUE)
         return self._value(0, _ENDS_ITEM)
 
-    def members(
-        self, found: dict[str, Any], depth: int = 1, loose_end: re.Pattern[bytes] = _ENDS_VALUE
-    ) -> dict[str, Any]:
-        """Fill `found` from the object at `position`. After an error it keeps what came before."""
+    def header_field(self) -> tuple[str, Any] | None:
+        """The next key and value of the top-level object, or None at its end."""
+        field = self._member(1, _ENDS_LINE, _ENDS_LINE)
+        # A number may be cut short, and a value that is left open swallows the fields after it.
+        if field and self._peek() not in b",}":
+            raise Malformed
+        return field
+
+    def _members(self, depth: int, *string_ends: re.Pattern[bytes]) -> dict[str, Any]:
+        found = {}
+        self.position += 1
+        while member := self._member(depth, *string_ends):
+            found[member[0]] = member[1]
+        return found
+
+    def _member(self, depth: int, *string_ends: re.Pattern[bytes]) -> tuple[str, Any] | None:
+        while (mark := self._peek()) == b",":
+            self.position += 1
+        if mark == b"}":
+            self.position += 1
+            return None
+        if mark != b'"':
+            raise Malformed
+        key = self._string(_ENDS_KEY, _ENDS_KEY)
         self._peek()
         self.position += 1
-        while (mark := self._peek()) != b"}":
-            if mark == b",":
-                self.position += 1
-                continue
-            if mark != b'"':
-                raise Malformed
-            key = self._string(_ENDS_KEY, _ENDS_KEY)
-            self._peek()
-            self.position += 1
-            if self._peek() == b'"':
-                found[key] = self._string(_ENDS_VALUE, loose_end)
-            else:
-                found[key] = self._value(depth, _ENDS_VALUE)
-        self.position += 1
-        return found
+        if self._peek() == b'"':
+            return key, self._string(*string_ends)
+        return key, self._value(depth, _ENDS_VALUE)
 
     def _peek(self) -> bytes:
         if space := _SPACE.match(self._data, self.position, self._end):
@@ -93,7 +105,7 @@ class Parser:
             raise TooDeep
         mark = self._peek()
         if mark == b"{":
-            return self.members({}, depth + 1)
+            return self._members(depth + 1, _ENDS_VALUE, _ENDS_VALUE)
         if mark == b"[":
             return self._items(depth + 1)
         if mark == b'"':
@@ -126,24 +138,28 @@ class Parser:
         self.position += 1
         return items
 
-    def _string(self, strict_end: re.Pattern[bytes], loose_end: re.Pattern[bytes]) -> str:
+    def _string(self, strict_end: re.Pattern[bytes], *loose_ends: re.Pattern[bytes]) -> str:
         data, start = self._data, self.position
         match = _STRING.match(data, start, self._end)
         close = match and strict_end.match(data, match.end() - 1, self._end)
         if close:
             try:
-                text: str = json.loads(close.string[start : close.end()].decode(errors="replace"))
+                text: str = json.loads(data[start : close.end()].decode(errors="replace"))
             except ValueError:
                 pass
             else:
                 self.position = close.end()
-                text = without_surrogates(text)
-                self.repaired |= "\ufffd" in text
-                return text
-        close = close or loose_end.search(data, start + 1, self._end)
+                encodable = without_surrogates(text)
+                self.repaired |= encodable != text
+                return encodable
+        for loose_end in loose_ends:
+            close = close or loose_end.search(data, start + 1, self._end)
         if not close:
             raise Malformed
         # Whoever wrote this escaped nothing, so its backslashes are part of the text.
         self.position = close.end()
         self.repaired = True
-        return data[start + 1 : close.start()].decode(errors="replace")
+        written = data[start + 1 : close.start()]
+        if self._in_header:  # There, torch marks quotes and nothing else.
+            written = _MARKED_QUOTE.sub(b'"', written)
+        return written.decode(errors="replace")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from otelprof._errors import InputError
-from otelprof._read.protos import text_of
+from otelprof._read.protos_wire import text_of
 from otelprof._read.source import open_source
 from otelprof._read.whole import copy_whole
 

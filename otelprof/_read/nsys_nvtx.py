@@ -5,7 +5,6 @@ import re
 from typing import Any
 
 from otelprof import _attributes as names
-from otelprof import _attributes_jax as more
 from otelprof._model import Attributes, Detail, Kind, Lane, Mark, Site, Slice, Step, Timeline, Value
 from otelprof._read.anchor import last_ns
 from otelprof._read.names import split_volatile
@@ -81,7 +80,7 @@ def _site(name: str, kind: Kind, lane: Lane, attributes: Attributes) -> Site:
 
 
 def _shared(domain: Any, category: Any) -> Attributes:
-    attributes: Attributes = ((more.NSYS_DOMAIN, str(domain)),) if domain else ()
+    attributes: Attributes = ((names.NSYS_DOMAIN, str(domain)),) if domain else ()
     if category and type(category) is int:
         attributes += ((names.ARGS_PREFIX + "category", category),)
     return attributes

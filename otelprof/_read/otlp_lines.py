@@ -81,11 +81,9 @@ class OtlpLines:
         with open_source(path) as source:
             for number, document in _documents(source):
                 try:
-                    data = _decode(document)
+                    spans += self.add(document)
                 except (msgspec.MsgspecError, RecursionError) as error:
                     damaged.append(f"line {number}: {error}")
-                    continue
-                spans += sum(map(self._add_resource, (data.result or data).resource_spans or ()))
         if damaged and not spans:
             raise InputError(f"{path}: it is not valid OTLP JSON ({damaged[0]})")
         if damaged:
@@ -93,6 +91,10 @@ class OtlpLines:
         if source.damage:
             self.problems.append(f"{path}: {source.damage}")
         return spans
+
+    def add(self, document: bytes) -> int:
+        data = _decode(document)
+        return sum(map(self._add_resource, (data.result or data).resource_spans or ()))
 
     def processes(self) -> list[Process]:
         for (process, trace_id), fragment in self._fragments.items():

@@ -1,38 +1,60 @@
-"""JAX's device-memory profile, which is a pprof snapshot of live buffers."""
+"""JAX's device-memory profile, which is a pprof snapshot of live buffers.
+
+The job itself calls this, so it must not load the protobuf library.
+"""
 
 import gzip
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
-from otelprof import _attributes_jax as heap
+from otelprof import _attributes as names
 from otelprof._errors import InputError
 from otelprof._model import Attributes, Lane, Mark, Timeline
 from otelprof._read.anchor import EARLIEST_WALL_NS, anchor
-from otelprof._read.protos import message_classes, parse_sound, split_fields, text_of
+from otelprof._read.protos_wire import (
+    Fields,
+    blobs,
+    decode,
+    integer,
+    integers,
+    split_fields,
+    text_of,
+)
 from otelprof._read.whole import read_whole
 
 EVENT = "device_memory_profile"
-MAX_BYTES = 1 << 28
+MAX_BYTES = 1 << 26
 _MOST_SITES = 10
 _MOST_BYTES = (1 << 63) - 1
 
-_PROFILE = message_classes(
-    {
-        "Profile": "1 Type* types, 2 Sample* samples, 4 Location* locations, "
-        "5 Function* functions, 6 bytes* strings, 9 int64 time_ns",
-        "Type": "1 int64 name, 2 int64 unit",
-        "Sample": "1 uint64* locations, 2 int64* values, 3 Label* labels",
-        "Label": "1 int64 key, 2 int64 text",
-        "Location": "1 uint64 id, 4 Line* lines",
-        "Line": "1 uint64 function, 2 int64 number",
-        "Function": "1 uint64 id, 2 int64 name, 4 int64 file",
-    }
-)["Profile"]
+# Field numbers, message by message.
+_TYPES, _SAMPLES, _LOCATIONS, _FUNCTIONS, _STRINGS, _TIME_NS = 1, 2, 4, 5, 6, 9
+_TYPE_UNIT = 2
+_SAMPLE_LOCATIONS, _SAMPLE_VALUES, _SAMPLE_LABELS = 1, 2, 3
+_LABEL_KEY, _LABEL_TEXT = 1, 2
+_LOCATION_ID, _LOCATION_LINES = 1, 4
+_LINE_FUNCTION, _LINE_NUMBER = 1, 2
+_FUNCTION_ID, _FUNCTION_NAME, _FUNCTION_FILE = 1, 2, 4
+
 _SAMPLE_TYPE_TAG = 0x0A
 _TAGS = {number << 3 | 2 for number in (1, 2, 3, 4, 5, 6, 11, 13)} | {
     number << 3 for number in (7, 8, 9, 10, 12, 13, 14, 15)
 }
+
+
+class _Profile:
+    def __init__(self, data: bytes) -> None:
+        self.fields, sound = decode(data)
+        self.damaged = not sound
+        self._strings = dict(enumerate(map(text_of, blobs(self.fields, _STRINGS))))
+
+    def messages(self, fields: Fields, number: int) -> list[Fields]:
+        decoded = [decode(blob) for blob in blobs(fields, number)]
+        self.damaged |= not all(sound for _, sound in decoded)
+        return [message for message, sound in decoded if sound]
+
+    def text(self, fields: Fields, number: int) -> str:
+        return self._strings.get(integer(fields, number), "")
 
 
 def looks_like(head: bytes) -> bool:
@@ -50,73 +72,81 @@ def read_pprof(path: Path) -> list[Timeline]:
     data, problems = read_whole(path, MAX_BYTES)
     if not looks_like(data):
         raise InputError(f"{path}: not a pprof profile")
-    profile, lost = parse_sound(_PROFILE, data)
+    profile = _Profile(data)
     try:
         attributes = _summary(profile)
     except ValueError as error:
-        cause = "the pprof profile is damaged or cut short" if lost or problems else error
+        damaged = profile.damaged or problems
+        cause = "the pprof profile is damaged or cut short" if damaged else error
         raise InputError(f"{path}: {cause}") from None
-    if lost:
+    if profile.damaged:
         problems.append("it is damaged or cut short, so only its sound parts were read")
-    timeline = Timeline(marks=[Mark(EVENT, profile.time_ns, Lane(), attributes)], problems=problems)
-    if profile.time_ns < EARLIEST_WALL_NS:
+    time_ns = integer(profile.fields, _TIME_NS)
+    timeline = Timeline(marks=[Mark(EVENT, time_ns, Lane(), attributes)], problems=problems)
+    if time_ns < EARLIEST_WALL_NS:
         anchor(timeline, path)
     return [timeline]
 
 
 def memory_profile_attributes(data: bytes) -> Attributes:
     """Bytes by device and the largest allocation sites, from `jax.profiler`'s own bytes."""
-    return _summary(_PROFILE.FromString(gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data))
+    return _summary(_Profile(gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data))
 
 
-def _summary(profile: Any) -> Attributes:
-    strings = dict(enumerate(map(text_of, profile.strings)))
+def _summary(profile: _Profile) -> Attributes:
+    types = profile.messages(profile.fields, _TYPES)
     # Where several columns count bytes, the last is what is in use.
-    columns = {strings.get(kind.unit): index for index, kind in enumerate(profile.types)}
+    columns = {profile.text(kind, _TYPE_UNIT): index for index, kind in enumerate(types)}
     if "bytes" not in columns:
         raise ValueError("a pprof profile that counts no bytes; only memory profiles can be read")
-    places = _places(profile, strings)
+    places = _places(profile)
     by_device: Counter[str] = Counter()
     by_site: Counter[str] = Counter()
     buffers = executable_bytes = 0
-    for sample in profile.samples:
-        values = {index: max(value, 0) for index, value in enumerate(sample.values)}
+    for sample in profile.messages(profile.fields, _SAMPLES):
+        values = dict(enumerate(max(value, 0) for value in integers(sample, _SAMPLE_VALUES)))
         size = values.get(columns["bytes"], 0)
-        labels = {strings.get(label.key): strings.get(label.text) for label in sample.labels}
+        labels = {
+            profile.text(label, _LABEL_KEY): profile.text(label, _LABEL_TEXT)
+            for label in profile.messages(sample, _SAMPLE_LABELS)
+        }
         if labels.get("kind") == "executable":
             executable_bytes += size
             continue
         buffers += values.get(columns.get("count", -1), 0)
         by_device[labels.get("device") or "unknown"] += size
-        stack = [place for location in sample.locations for place in places.get(location, ())]
+        locations = integers(sample, _SAMPLE_LOCATIONS)
+        stack = [place for location in locations for place in places.get(location, ())]
         by_site[
             next((p for p in stack if not _is_library(p)), stack[0] if stack else "unknown")
         ] += size
     devices, sites = sorted(by_device.items()), by_site.most_common(_MOST_SITES)
     return (
-        (heap.HEAP_BYTES, min(by_device.total(), _MOST_BYTES)),
-        (heap.HEAP_BUFFERS, min(buffers, _MOST_BYTES)),
-        (heap.HEAP_EXECUTABLE_BYTES, min(executable_bytes, _MOST_BYTES)),
-        (heap.HEAP_DEVICES, tuple(device for device, _ in devices)),
-        (heap.HEAP_DEVICE_BYTES, tuple(min(size, _MOST_BYTES) for _, size in devices)),
-        (heap.HEAP_SITES, tuple(site for site, _ in sites)),
-        (heap.HEAP_SITE_BYTES, tuple(min(size, _MOST_BYTES) for _, size in sites)),
+        (names.HEAP_BYTES, min(by_device.total(), _MOST_BYTES)),
+        (names.HEAP_BUFFERS, min(buffers, _MOST_BYTES)),
+        (names.HEAP_EXECUTABLE_BYTES, min(executable_bytes, _MOST_BYTES)),
+        (names.HEAP_DEVICES, tuple(device for device, _ in devices)),
+        (names.HEAP_DEVICE_BYTES, tuple(min(size, _MOST_BYTES) for _, size in devices)),
+        (names.HEAP_SITES, tuple(site for site, _ in sites)),
+        (names.HEAP_SITE_BYTES, tuple(min(size, _MOST_BYTES) for _, size in sites)),
     )
 
 
-def _places(profile: Any, strings: dict[int, str]) -> dict[int, list[str]]:
+def _places(profile: _Profile) -> dict[int, list[str]]:
     """Each location as `function (file:line)`, innermost first."""
     functions = {
-        function.id: f"{strings.get(function.name, '')} ({strings.get(function.file, '')}"
-        for function in profile.functions
+        integer(function, _FUNCTION_ID): (
+            f"{profile.text(function, _FUNCTION_NAME)} ({profile.text(function, _FUNCTION_FILE)}"
+        )
+        for function in profile.messages(profile.fields, _FUNCTIONS)
     }
     return {
-        location.id: [
-            f"{functions[line.function]}:{line.number})"
-            for line in location.lines
-            if line.function in functions
+        integer(location, _LOCATION_ID): [
+            f"{function}:{integer(line, _LINE_NUMBER)})"
+            for line in profile.messages(location, _LOCATION_LINES)
+            if (function := functions.get(integer(line, _LINE_FUNCTION)))
         ]
-        for location in profile.locations
+        for location in profile.messages(profile.fields, _LOCATIONS)
     }
 
 

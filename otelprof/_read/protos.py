@@ -1,12 +1,12 @@
 """Protobuf classes from schemas written in code, so that no generated file pins a version."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
-from otelprof._read.names import MAX_TEXT, clean_text
+from otelprof._read.protos_wire import split_fields
 
 _Field = descriptor_pb2.FieldDescriptorProto
 _SCALARS = {
@@ -62,51 +62,3 @@ def parse_sound(message_class: Any, data: bytes) -> tuple[Any, int]:
             whole = False
         lost += not whole
     return message, lost
-
-
-def split_fields(data: bytes) -> Iterator[tuple[int, bytes, bool]]:
-    """Each field's tag, its encoding and whether it is whole. Ends at the first that is not."""
-    position = 0
-    while position < len(data):
-        start = position
-        try:
-            tag, after_tag = _varint(data, position)
-            wire_type = tag & 7
-            if tag < 8 or wire_type not in (0, 1, 2, 5):
-                raise ValueError("not a tag")
-            if wire_type in (1, 5):
-                position = after_tag + (8 if wire_type == 1 else 4)
-            else:
-                size, body = _varint(data, after_tag)
-                position = body + (size if wire_type == 2 else 0)
-        except (IndexError, ValueError):
-            yield 0, b"", False
-            return
-        if position <= len(data):
-            yield tag, data[start:position], True
-        elif wire_type == 2:
-            yield tag, data[start:after_tag] + _encoded(len(data) - body) + data[body:], False
-        else:
-            yield tag, b"", False
-
-
-def text_of(data: bytes) -> str:
-    return clean_text(data[: 4 * MAX_TEXT + 4].decode(errors="replace"))
-
-
-def _varint(data: bytes, position: int) -> tuple[int, int]:
-    value = 0
-    for index in range(10):
-        byte = data[position + index]
-        value |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return value, position + index + 1
-    raise ValueError("varint too long")
-
-
-def _encoded(value: int) -> bytes:
-    out = bytearray()
-    while value > 0x7F:
-        out.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes([*out, value])

@@ -13,12 +13,12 @@ from otelprof._errors import InputError
 from otelprof._model import Attributes, Origin, Timeline, Value
 from otelprof._read.anchor import EARLIEST_WALL_NS, anchor_together, last_ns, shift
 from otelprof._read.event_builder import Builder
-from otelprof._read.event_stream import EventStream, value_of
+from otelprof._read.event_stream import MAX_PART_BYTES, EventStream, value_of
 from otelprof._read.event_times import KINETO_BASE_NS, LAST_NS, drop_strays
 from otelprof._read.fields import attribute_value, whole
 from otelprof._read.frames import locate_ops
 from otelprof._read.lenient_json import MAX_DEPTH
-from otelprof._read.names import clean_text
+from otelprof._read.names import MAX_TEXT, clean_text
 from otelprof._read.source import open_source
 from otelprof._read.steps import take_steps
 
@@ -38,12 +38,12 @@ _MAX_METADATA = 100
 def read_trace_events(path: Path) -> list[Timeline]:
     with open_source(path) as source, _collector_off():
         stream = EventStream(source)
-        builder = Builder(has_devices=_may_have_devices(stream))
+        builder = Builder(_early_base(stream), has_devices=_may_have_devices(stream))
         for events in stream:
             builder.add(events)
         header = {
             key: value_of(raw)
-            for key, raw in stream.header.items()
+            for key, raw in stream.header.fields.items()
             if key not in ("stackFrames", "samples", "systemTraceEvents")
         }
         whole_file = _finish(builder, stream, header)
@@ -62,14 +62,15 @@ def read_trace_events(path: Path) -> list[Timeline]:
             timelines = _by_process(whole_file, builder, header)
         for timeline in timelines:
             take_steps(timeline, [(s, None) for s in timeline.slices if s.site.kind == "step"])
-        lost_end = bool(stream.cut_short or stream.header_damaged or source.damage)
-        _set_clock(timelines, path, whole(header.get("baseTimeNanoseconds")), kineto and lost_end)
+        lost_end = bool(stream.cut_short or stream.header.damaged or source.damage)
+        base_ns = whole(header.get("baseTimeNanoseconds"))
+        _set_clock(timelines, path, base_ns, builder.base_ns, lost_base=kineto and lost_end)
     return timelines
 
 
 @contextmanager
 def _collector_off() -> Iterator[None]:
-    """Reading makes no garbage cycles, and each collection would walk every slice so far."""
+    """Reading makes few garbage cycles, and each collection would walk every slice so far."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -79,27 +80,41 @@ def _collector_off() -> Iterator[None]:
             gc.enable()
 
 
+def _early_base(stream: EventStream) -> int:
+    """A base that comes before the events is added as they are read, which saves a pass."""
+    written = stream.header.fields.get("baseTimeNanoseconds")
+    base_ns = whole(value_of(written)) if written else None
+    return base_ns if base_ns and EARLIEST_WALL_NS <= base_ns < LAST_NS // 2 else 0
+
+
 def _may_have_devices(stream: EventStream) -> bool:
-    listed = stream.header.get("deviceProperties")
+    listed = stream.header.fields.get("deviceProperties")
     return listed is None or value_of(listed) != []
 
 
 def _finish(builder: Builder, stream: EventStream, header: dict[str, Any]) -> Timeline:
     builder.finish_pairs()
     builder.finish_links()
-    timeless = builder.timeless + drop_strays(builder.slices, builder.marks)
+    timeless = builder.timeless + drop_strays(builder.slices, builder.marks, builder.base_ns)
     timeline = Timeline(slices=builder.slices, marks=builder.marks)
     builder.slices = []
     builder.end_unfinished(timeline)
     builder.lanes.finish(header.get("deviceProperties"))
-    timeline.dropped = timeless + stream.unreadable + stream.too_deep + builder.stray_ends
-    if stream.cut_short:
-        timeline.problems.append("it is cut short, and what came after is lost")
-    elif stream.header_damaged:
-        timeline.problems.append("some fields before or after its events could not be read")
+    unread = stream.unreadable + stream.too_deep + stream.too_large
+    timeline.dropped = timeless + unread + builder.stray_ends
+    for happened, sentence in (
+        (stream.cut_short, "it is cut short, and what came after is lost"),
+        (stream.header.damaged, "some fields before or after its events could not be read"),
+        (stream.header.has_surplus, "what follows its end, perhaps another trace, is left out"),
+        (stream.not_utf8, "some of its bytes are not UTF-8, and were replaced by U+FFFD"),
+        (builder.long_names, f"some of its names were cut to {MAX_TEXT:,} characters"),
+    ):
+        if happened:
+            timeline.problems.append(sentence)
     for count, what in (
         (stream.unreadable, "dropped as unreadable"),
         (stream.too_deep, f"dropped for nesting past the limit of {MAX_DEPTH} levels"),
+        (stream.too_large, f"dropped for passing the limit of {MAX_PART_BYTES >> 20} MiB"),
         (timeless, "dropped for a missing, zero or impossible time"),
         (builder.stray_ends, "dropped for ending what had not begun"),
         (stream.repaired, "repaired, not being valid JSON"),
@@ -193,13 +208,15 @@ def _by_process(whole_file: Timeline, builder: Builder, header: dict[str, Any]) 
     return ordered
 
 
-def _set_clock(timelines: list[Timeline], path: Path, base_ns: int | None, lost_base: bool) -> None:
+def _set_clock(
+    timelines: list[Timeline], path: Path, base_ns: int | None, added_ns: int, *, lost_base: bool
+) -> None:
     # Strays are gone, so any one time says which clock all are on.
     samples = (Timeline(steps=t.steps, slices=t.slices[-1:], marks=t.marks[-1:]) for t in timelines)
-    end_ns = max(last_ns(sample) or 0 for sample in samples)
+    end_ns = max(last_ns(sample) or 0 for sample in samples) - added_ns
     if end_ns >= EARLIEST_WALL_NS:
-        return
-    if base_ns is None and lost_base and 0 < end_ns < 2 * KINETO_BASE_NS:
+        base_ns = 0
+    elif base_ns is None and lost_base and 0 < end_ns < 2 * KINETO_BASE_NS:
         # Some versions write the base last. Guessing it keeps this rank in line with the others.
         base_ns = (path.stat().st_mtime_ns - end_ns + 10**10) // KINETO_BASE_NS * KINETO_BASE_NS
         if base_ns >= EARLIEST_WALL_NS:
@@ -208,7 +225,7 @@ def _set_clock(timelines: list[Timeline], path: Path, base_ns: int | None, lost_
                 "the file was last modified"
             )
     if base_ns is not None and EARLIEST_WALL_NS <= base_ns + end_ns < LAST_NS:
-        for timeline in timelines:
-            shift(timeline, base_ns)
+        for timeline in timelines if base_ns != added_ns else ():
+            shift(timeline, base_ns - added_ns)
     else:
         anchor_together(timelines, path)

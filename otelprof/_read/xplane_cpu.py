@@ -6,7 +6,6 @@ from collections import defaultdict
 from msgspec import Struct
 
 from otelprof import _attributes as names
-from otelprof import _attributes_jax as xla
 from otelprof._model import Detail, Lane, Slice
 from otelprof._read.xplane_host import Host, Node
 from otelprof._read.xplane_links import Index, submitter_of
@@ -59,7 +58,7 @@ def _run(ops: list[Node], host: Host, sites: Sites, lane: Lane) -> _Run:
     first = min(ops, key=lambda node: node.event.start_ns)
     stats = first.event.stats
     module = str(stats.get("hlo_module", "XLA module"))
-    attributes = ((names.CATEGORY, "XLA Modules"), (xla.HLO_MODULE, module))
+    attributes = ((names.CATEGORY, "XLA Modules"), (names.HLO_MODULE, module))
     detail = Detail(
         tuple((names.ARGS_PREFIX + k, stats[k]) for k in ("run_id", "device_ordinal") if k in stats)
     )

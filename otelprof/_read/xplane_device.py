@@ -4,7 +4,6 @@ import re
 from bisect import bisect_right
 
 from otelprof import _attributes as names
-from otelprof import _attributes_jax as xla
 from otelprof._model import Attributes, Kind, Lane, Slice
 from otelprof._read import hlo
 from otelprof._read.nccl import collective_name
@@ -69,13 +68,13 @@ def _model(stats: Stats) -> str:
 def _module(event: Event, lane: Lane, sites: Sites) -> Slice:
     name = _PROGRAM_ID.sub("", event.type.name)
     item = sites.slice(event, "other", lane)
-    attributes = (*item.site.attributes, (names.CATEGORY, _MODULES), (xla.HLO_MODULE, name))
+    attributes = (*item.site.attributes, (names.CATEGORY, _MODULES), (names.HLO_MODULE, name))
     item.site = sites.plain(name, "other", lane, attributes)
     return item
 
 
 def _in_module(event: Event, line: Line, lane: Lane, module: Slice | None, sites: Sites) -> Slice:
-    extra: Attributes = ((xla.HLO_MODULE, module.site.name),) if module else ()
+    extra: Attributes = ((names.HLO_MODULE, module.site.name),) if module else ()
     # An asynchronous op spans the ops that start and end it. Only a collective's time is new work.
     if line.name == _OPS or (line.name == _ASYNC_OPS and _is_collective(event.type)):
         item = sites.slice(event, "op", lane, extra)

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from otelprof import _attributes as names
 from otelprof._model import Attributes, Detail, Kind, Lane, Mark, Slice, Step, Timeline
+from otelprof._read.xplane_marker import STEP_MARKER
 from otelprof._read.xplane_sites import Sites, attributes_of
 from otelprof._read.xplane_space import Event, Line, id_of
 
@@ -89,13 +90,18 @@ class Host:
         steps, lap = self._timeline.steps, 0
         for event, lane in sorted(self._markers, key=lambda m: (m[0].start_ns, -m[0].end_ns)):
             number = int(event.stats["step_num"])
-            if steps and event.start_ns < steps[-1].end_ns:
-                self._timeline.slices.append(self._range(event, lane))
-                continue
-            lap += bool(steps and number <= steps[-1].number)
             keywords = tuple(pair for pair in _keywords(event) if pair[0] != "step_num")
-            detail = Detail(((names.ARGS_PREFIX + "name", event.type.name), *keywords))
-            steps.append(Step(number, event.start_ns, event.end_ns, lane, lap, detail))
+            detail = None
+            if event.type.name != STEP_MARKER:
+                detail = Detail(((names.ARGS_PREFIX + "name", event.type.name), *keywords))
+            if not steps or event.start_ns >= steps[-1].end_ns:
+                lap += bool(steps and number <= steps[-1].number)
+                steps.append(Step(number, event.start_ns, event.end_ns, lane, lap, detail))
+            elif steps[-1].detail is None and steps[-1].number == number:
+                # The user's annotation, inside our marker of the step that it began.
+                steps[-1].detail = detail
+            else:
+                self._timeline.slices.append(self._range(event, lane))
 
     def _node(
         self, event: Event, lane: Lane, parent: Node | None, worker: bool, task: int | None

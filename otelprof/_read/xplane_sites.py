@@ -3,16 +3,15 @@
 import re
 
 from otelprof import _attributes as names
-from otelprof import _attributes_jax as xla
 from otelprof._model import Attributes, Detail, Kind, Lane, Site, Slice, Value
 from otelprof._read import hlo
 from otelprof._read.names import split_volatile
 from otelprof._read.xplane_space import Event, Space, Stats, id_of
 
 _RENAMED = {
-    "hlo_op": xla.HLO_OP,
-    "hlo_module": xla.HLO_MODULE,
-    "tf_op": xla.HLO_SCOPE,
+    "hlo_op": names.HLO_OP,
+    "hlo_module": names.HLO_MODULE,
+    "tf_op": names.HLO_SCOPE,
     "flops": names.FLOPS,
     "source_stack": names.CODE_STACK,
     "bytes_allocated": names.MEMORY_ALLOCATED,
@@ -75,7 +74,7 @@ class Sites:
             attributes |= self._instruction(stats) | from_text
         if event.type.display_name and not from_text and kind == "op":
             # TensorFlow's ops are `scope/name:Type`.
-            attributes.setdefault(xla.HLO_SCOPE, name)
+            attributes.setdefault(names.HLO_SCOPE, name)
             name = event.type.display_name
         if kind in ("op", "kernel"):
             opcode = str(stats.get("hlo_category") or stats.get("hlo_op") or name)

@@ -8,7 +8,8 @@ from typing import Any
 from msgspec import Struct
 
 from otelprof._model import Scalar
-from otelprof._read.protos import message_classes, parse_sound, text_of
+from otelprof._read.protos import message_classes, parse_sound
+from otelprof._read.protos_wire import text_of
 
 Stats = dict[str, Scalar]
 

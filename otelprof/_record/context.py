@@ -3,12 +3,14 @@
 import os
 import platform
 import re
+import resource
 import socket
 import sys
 
 from otelprof._identity import configured_resource
 from otelprof._record.values import text
 from otelprof._settings import Settings
+from otelprof._spool.records import Memory
 
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{2}(-.*)?")
 # The names under which the downward API's values are usually passed.
@@ -41,6 +43,17 @@ def process_resource(settings: Settings) -> dict[str, str | int]:
     return {"process.pid": os.getpid()} | {
         text(key): text(value) for key, value in described.items()
     }
+
+
+def process_memory() -> Memory | None:
+    """The resident size, which is a CPU job's device memory. Only Linux tells it."""
+    try:
+        with open("/proc/self/statm", "rb") as file:
+            resident = int(file.read().split()[1]) * resource.getpagesize()
+    except (OSError, IndexError, ValueError):
+        return None
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return Memory("cpu", resident, resident, max(peak, resident))
 
 
 def surrounding_spans() -> tuple[tuple[bytes, bytes], ...]:

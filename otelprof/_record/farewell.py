@@ -24,9 +24,11 @@ def report_unsent(
 ) -> None:
     size = f"{sum(folder.file_sizes(spool).values()) / 1e6:.1f} MB"
     amount = f"{status.books.spooled:,} spans" if status.books.spooled else "spans"
+    secrets = destination.headers or destination.query
+    how = " (and the job's headers in OTELPROF_HEADERS)" if secrets else ""
     warn(
         f"{amount} are unsent and stay in the spool ({size}): {why.rstrip('.')}. "
-        f"Send them later with: {_send_command(spool, settings, destination)}"
+        f"Send them later{how} with: {_send_command(spool, settings, destination)}"
     )
 
 

@@ -1,5 +1,6 @@
 """Appends records to memory-mapped segments, which outlive a killed process."""
 
+import contextlib
 import mmap
 import os
 import threading
@@ -101,6 +102,10 @@ class Journal:
             self._retry_at = float("inf")
             self._unmap()
 
+    @property
+    def _blocked(self) -> Path:
+        return self._spool / folder.blocked_name(self._next_segment)
+
     def _fits(self, record: bytes) -> bool:
         try:
             self.write(record)
@@ -124,6 +129,9 @@ class Journal:
             self._map_segment()
         except OSError as error:
             self._retry_at = time.monotonic() + _RETRY_S
+            # An empty file needs no room. It lets the shipper remove the full segment.
+            with contextlib.suppress(OSError):
+                os.close(folder.open_file(self._blocked, os.O_WRONLY | os.O_CREAT))
             self._gap = self._gap or Gap(0, "")
             self._gap.why = error.strerror or str(error)
             warn_once(
@@ -150,6 +158,7 @@ class Journal:
         finally:
             os.close(descriptor)
             folder.remove_file(draft)
+        folder.remove_file(self._blocked)
         self._next_segment += 1
         for note in [*self._preamble(), *([self._gap] if self._gap else [])]:
             mapping.write(encode_note(note, time.monotonic_ns()))

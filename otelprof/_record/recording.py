@@ -13,9 +13,10 @@ from pathlib import Path
 
 from otelprof._destination import Destination
 from otelprof._guard import guard, warn, warn_once
+from otelprof._limits import read_limits
 from otelprof._record import farewell, tables
 from otelprof._record import journal as journals
-from otelprof._record.context import process_resource, surrounding_spans
+from otelprof._record.context import process_memory, process_resource, surrounding_spans
 from otelprof._record.journal import Journal, make_room
 from otelprof._record.membership import Group, identify
 from otelprof._record.shipper_process import ShipperProcess
@@ -31,13 +32,15 @@ from otelprof._spool.documents import (
     read_status,
     write_document,
 )
-from otelprof._spool.records import Stacks, Stopped, WindowClosed
+from otelprof._spool.records import Began, Stacks, Stopped, WindowClosed
 from otelprof._spool.survey import prune_abandoned
 
 _TEND_EVERY_S = 0.5
 _WAIT_POLL_S = 0.02
 _LEAST_FREE_BYTES = 16 << 20
 _STACK_FRAMES = 12
+_ROUNDS_PER_MEMORY = 10
+_ROUNDS_PER_TOUCH = 7200
 
 _profilers = itertools.count()
 
@@ -67,6 +70,8 @@ class Recording:
         self._pid, self._stepping_thread = os.getpid(), threading.get_ident()
         self.identified = identify(settings, find_group())
         self.capture: Capture | None = None
+        # The period that is running and its start, for a spool that has to be made again.
+        self.period: tuple[Began, int] | None = None
         self._manifest = Manifest(
             nonce=b"",
             profiler=next(_profilers),
@@ -74,6 +79,7 @@ class Recording:
             resource=process_resource(settings),
             links=surrounding_spans(),
             policy=Policy(**{name: getattr(settings, name) for name in Policy.__struct_fields__}),
+            limits=read_limits(),
         )
         name = f"{folder.SPOOL_PREFIX}{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
         self.spool = folder.spool_root(settings) / name
@@ -113,7 +119,7 @@ class Recording:
         self, window: int, save: Callable[[Path], None], steps_before: int | None = None
     ) -> None:
         """Have the framework write its profile into the spool, and tell the shipper."""
-        path = self.spool / f"{folder.WINDOW_PREFIX}{window:09d}"
+        path = self.spool / folder.window_name(window)
         closed = WindowClosed(window, path.name, None, steps_before)
         try:
             if shutil.disk_usage(self.spool).free < _LEAST_FREE_BYTES:
@@ -173,21 +179,36 @@ class Recording:
                     f"removed {len(removed)} abandoned spool(s) with at least {spans:,} unsent "
                     f"spans from {self.spool.parent}: they were too old, too many or too large"
                 )
+        rounds = 0
         while not self._leaving.wait(_TEND_EVERY_S):
             with self._tending, guard("looking after the spool"):
                 if not self._leaving.is_set():
                     self._repair()
                     self._answer_requests()
+                    if rounds % _ROUNDS_PER_MEMORY == 0 and (memory := process_memory()):
+                        self.journal.note(memory)
+                    if rounds % _ROUNDS_PER_TOUCH == 0:
+                        self._touch()
+            rounds += 1
+
+    def _touch(self) -> None:
+        """Cleaners of the temporary directory go by age, and these files never change."""
+        for name in (folder.MANIFEST, folder.JOB_LOCK):
+            with contextlib.suppress(OSError):
+                os.utime(self.spool / name)
 
     def _repair(self) -> None:
-        if not os.path.exists(self.spool / folder.MANIFEST):
+        unlocked = self._lock is None or self._lock.orphaned
+        if unlocked or not os.path.exists(self.spool / folder.MANIFEST):
             warn_once(
                 "spool-deleted",
-                f"{self.spool} was deleted, with whatever was unsent. Recording goes on in a new one",
+                f"{self.spool} was deleted, with whatever was unsent. Recording starts it again",
             )
             with contextlib.suppress(OSError):
                 self._make_spool()
             self.journal.restart()
+            if self.period is not None:
+                self.journal.note(*self.period)
         if self._shipper is not None:
             self._shipper.keep_running()
 

@@ -289,7 +289,9 @@ class Session:
             self._overhead.add_pause(paused_ns)
         if closing and not before.captured and self._framework is not None:
             self._after_window()
-        self._note(began, now)
+        if self._recording is not None:
+            self._recording.period = began, now
+            self._recording.journal.note(began, now)
         if number is not None:
             windows.enter_step(number)
 

@@ -17,7 +17,7 @@ from otelprof._spool import folder
 # The job's import path comes along, for `exporter="module:factory"` and for uninstalled checkouts.
 _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[2:]; "
-    "from otelprof._ship.shipper import main; main(sys.argv[1])"
+    "from otelprof._shipper.process import main; main(sys.argv[1])"
 )
 _NO_DEVICES = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "")
 _FREE_RESTARTS = 5

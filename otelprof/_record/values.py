@@ -58,7 +58,7 @@ def _scalar(value: Any) -> Scalar:
         item = value.item()
         return str(value) if type(item) is kind else _scalar(item)
     if _is_tensor(value):
-        return f"{_dtype_of(value)}{_shape_of(value)}"
+        return f"{_dtype_of(value)}{shape_of(value)}"
     # Printing any other object could print a tensor inside it, which waits for the device.
     harmless = value is None or kind.__module__ in _PRINTABLE_MODULES
     if harmless or (kind.__module__ == "torch" and kind.__name__ in ("dtype", "device")):
@@ -99,7 +99,7 @@ def attributes_of(given: Mapping[Any, object]) -> Attributes:
     return tuple(kept)
 
 
-def _shape_of(tensor: Any) -> str:
+def shape_of(tensor: Any) -> str:
     try:
         return f"[{','.join(map(str, tensor.shape))}]"
     except Exception:  # A nested tensor has no one shape.
@@ -153,7 +153,7 @@ def describe_inputs(inputs: object) -> Attributes:
     if not tensors:
         return ()
     described: Attributes = (
-        (names.INPUT_SHAPES, tuple(map(_shape_of, tensors))),
+        (names.INPUT_SHAPES, tuple(map(shape_of, tensors))),
         (names.INPUT_DTYPES, tuple(map(_dtype_of, tensors))),
     )
     device = next((found for found in map(device_of, tensors) if found not in (None, "cpu")), None)

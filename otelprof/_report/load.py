@@ -92,7 +92,6 @@ class _Loader:
         self._run_id, self._step_range, self._excerpts = run_id, step_range, excerpts
         # Each timeline is measured as a run of its own, until all are known and can be grouped.
         self._profiles: list[tuple[Outline, Run]] = []
-        self._spooled: list[tuple[Identity, Run]] = []
         self._originals: dict[tuple[Outline, ...], Path] = {}
         self._lines = OtlpLines()
         self._untimed: list[str] = []
@@ -114,22 +113,18 @@ class _Loader:
             self._profiles.append((item, self._measure(_periods_of(timeline), item.origin.host)))
 
     def add_spool(self, path: Path) -> None:
-        from otelprof._ship.leftover import read_spool
+        from otelprof._ship.otlp_json import to_json
+        from otelprof._shipper.leftover import read_spool
 
-        recorded = [pair for pair in read_spool(path) if pair[1].steps or pair[1].slices]
-        if not recorded:
-            self.loaded.problems.append(f"{path}: nothing is left in this spool")
-        for identity, timeline in recorded:
-            self.loaded.problems += [f"{path}: {line}" for line in timeline.problems]
-            measured = self._measure(_periods_of(timeline), timeline.origin.host)
-            self._spooled.append((identity, measured))
+        if not sum(self._lines.add(to_json(message)) for message in read_spool(path)):
+            self._untimed.append(f"{path}: nothing is left in this spool")
 
     def add_lines(self, path: Path) -> None:
         if not self._lines.read(path):
             self._untimed.append(f"{path}: it holds no spans from otelprof")
 
     def finish(self) -> Loaded:
-        runs = [*self._profile_runs(), *self._spool_runs(), *self._shipped_runs()]
+        runs = [*self._profile_runs(), *self._shipped_runs()]
         loaded = self.loaded
         loaded.problems += self._lines.problems
         loaded.runs = [run for run in runs if run.steps or run.stalls]
@@ -166,14 +161,6 @@ class _Loader:
         for members in grouped(placed, lambda pair: (pair[0].run_id, pair[0].attempt)).values():
             name = self._run_id or _name_for([item.path for _, (item, _) in members])
             yield _join(name, [(replace(who, attempt=0), run) for who, (_, run) in members])
-
-    def _spool_runs(self) -> Iterator[Run]:
-        def launch(pair: tuple[Identity, Run]) -> tuple[object, ...]:
-            who = pair[0]
-            return (who.attempt,) if self._run_id else (who.attempt, who.run_id, who.launch)
-
-        for members in grouped(self._spooled, launch).values():
-            yield _join(self._run_id or members[0][0].run_id, members)
 
     def _shipped_runs(self) -> Iterator[Run]:
         for launch in group_launches(self._lines.processes(), self._run_id is not None):

@@ -36,7 +36,7 @@ def plain(text: str, style: str = "") -> Text:
     return Text(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], text), style)
 
 
-def _show(console: Console, block: RenderableType) -> None:
+def show(console: Console, block: RenderableType) -> None:
     """Print without the spaces that pad a block's lines."""
     for segments in console.render_lines(block, pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
@@ -54,7 +54,7 @@ def print_run(console: Console, judged: Judged) -> None:
     if report.notes:
         console.print()
     for note in report.notes:
-        _show(console, Padding(plain(f"Note: {note}", "dim"), (0, 0, 0, 2), expand=False))
+        show(console, Padding(plain(f"Note: {note}", "dim"), (0, 0, 0, 2), expand=False))
     if report.comparison:
         _print_comparison(console, report.comparison)
     if report.phases:
@@ -84,7 +84,7 @@ def print_findings(console: Console, judged: Judged) -> None:
             if line:
                 grid.add_row("", plain(line))
     if findings:
-        _show(console, grid)
+        show(console, grid)
     if len(findings) > _MOST_FINDINGS:
         console.print(
             Text(f"  and {len(findings) - _MOST_FINDINGS:,} more; --json lists them all.")
@@ -108,7 +108,7 @@ def _print_table(
             table.add_column(plain(title), justify="right", no_wrap=True)
     for row in rows:
         table.add_row(*map(plain, row))
-    _show(console, table)
+    show(console, table)
 
 
 def _shortened(text: str, most: int = 100) -> str:

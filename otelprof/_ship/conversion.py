@@ -1,6 +1,8 @@
 """From saved profiles to requests, in two passes: first what each file is, then its spans."""
 
+import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
@@ -53,9 +55,15 @@ class Converter:
         self._surveyed: dict[Path, list[Outline]] = {}
 
     def survey(self, path: Path) -> Survey:
-        with _blaming(path):
-            timelines = self._read(path)
-            outlines = _outlines(path, timelines, _digest(path))
+        abandoned = threading.Event()
+        # Hashing releases the GIL, so beside the reader it takes no time.
+        with _blaming(path), ThreadPoolExecutor(1, "otelprof-digest") as hasher:
+            digest = hasher.submit(_digest, path, abandoned)
+            try:
+                timelines = self._read(path)
+                outlines = _outlines(path, timelines, digest.result())
+            finally:
+                abandoned.set()
         self._held[path], self._surveyed[path] = timelines, outlines
         problems = dict.fromkeys(problem for item in timelines for problem in item.problems)
         return Survey(outlines, list(problems), sum(item.dropped for item in timelines))
@@ -116,11 +124,11 @@ def _tallied(
         yield part
 
 
-def _digest(path: Path) -> str:
+def _digest(path: Path, abandoned: threading.Event) -> str:
     """Of the content, however it is compressed."""
     digest = sha256()
     with open_source(path) as source:
-        while block := source.read(1 << 18):
+        while not abandoned.is_set() and (block := source.read(1 << 22)):
             digest.update(block)
     return digest.hexdigest()
 

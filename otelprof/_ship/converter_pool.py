@@ -2,6 +2,7 @@
 
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -21,6 +22,8 @@ _WORTH_A_PROCESS_BYTES = 8 << 20
 _USUAL_COMPRESSION = 15
 # Items, of up to a megabyte, that a converter may run ahead of delivery.
 _AHEAD_ALONE, _AHEAD_TOGETHER = 8, 64
+# A request needs the GIL several times, and by default waits 5 ms for a converter at each.
+_SWITCH_INTERVAL_S = 0.0002
 
 _AnyConverter = Converter | RemoteConverter
 
@@ -44,6 +47,7 @@ class ConverterPool:
         ]
         self._owners: dict[Path, _AnyConverter] = {}
         self._closed = threading.Event()
+        self._usual_switch_interval_s = sys.getswitchinterval()
 
     def survey(self, paths: Sequence[Path]) -> Iterator[tuple[Path, Survey | InputError]]:
         waiting = iter(paths)
@@ -69,6 +73,7 @@ class ConverterPool:
         self, files: Mapping[Path, Sequence[Placement]]
     ) -> Iterator[tuple[Path, Request | Tally | InputError | None]]:
         """Each file's items, and then None, or the error that cut them short."""
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
         ahead = _AHEAD_ALONE if len(self._converters) == 1 else _AHEAD_TOGETHER
         outputs: dict[_AnyConverter, queue.Queue[Any]] = {
             converter: queue.Queue(ahead) for converter in self._converters
@@ -95,6 +100,7 @@ class ConverterPool:
 
     def close(self) -> None:
         self._closed.set()
+        sys.setswitchinterval(self._usual_switch_interval_s)
         for converter in self._converters:
             converter.close()
 

@@ -48,10 +48,13 @@ class JobMetrics:
                 meters.observe(metric.RANGE_DURATION, _seconds(duration_ns), context, label)
 
     def record_window(self, totals: Sequence[DeviceTotals]) -> None:
-        if (meters := self.meters) is None or not totals:
+        if (meters := self.meters) is None:
             return
         with _RECORDING, meters.lock:
             meters.add(metric.WINDOWS, 1)
+            # Zeros would say that there is a device, and that it did nothing.
+            if not any(step.busy_ns or step.idle_ns for step in totals):
+                return
             for state, total_ns in (
                 ("busy", sum(step.busy_ns for step in totals)),
                 ("idle", sum(step.idle_ns for step in totals)),

@@ -3,7 +3,6 @@
 from typing import Literal, NamedTuple
 
 from otelprof import _attributes as names
-from otelprof import _attributes_fleet as labels
 
 MetricKind = Literal["histogram", "counter", "gauge"]
 
@@ -55,7 +54,7 @@ RANGE_DURATION = _define(
     "histogram",
     "s",
     "A step's total time in the top-level ranges of one name, with the same exemplars.",
-    by=(labels.RANGE,),
+    by=(names.RANGE,),
     # Few, because each costs a series for every name on every rank.
     buckets=(0.001, 0.01, 0.1, 1, 10),
 )
@@ -81,21 +80,21 @@ PHASE_TIME = _define(
     "counter",
     "s",
     "Time in each phase, on the device's clock where known. `other` is the rest of the step.",
-    by=(names.PHASE, labels.DISTURBED),
+    by=(names.PHASE, names.DISTURBED),
 )
 BATCH_ELEMENTS = _define(
     "otelprof.batch.elements",
     "counter",
     "{element}",
     "Tensor elements in the steps' batches.",
-    by=(labels.DISTURBED,),
+    by=(names.DISTURBED,),
 )
 COMPILATIONS = _define(
     "otelprof.compilations",
     "counter",
     "{compilation}",
     "Compilations. Those of undisturbed steps came after start-up.",
-    by=(labels.DISTURBED,),
+    by=(names.DISTURBED,),
 )
 STALLED = _define("otelprof.stalled", "gauge", "", "1 while the rank makes no progress, else 0.")
 
@@ -114,11 +113,11 @@ WINDOW_DEVICE_TIME = _define(
     "gauge",
     "s",
     "The device's time in each state, as a mean over the last window's steps.",
-    by=(labels.DEVICE_STATE,),
+    by=(names.DEVICE_STATE,),
 )
 
 SPANS = _define(
-    "otelprof.spans", "counter", "{span}", "Spans by what became of them.", by=(labels.OUTCOME,)
+    "otelprof.spans", "counter", "{span}", "Spans by what became of them.", by=(names.OUTCOME,)
 )
 SPOOL_SPANS = _define("otelprof.spool.spans", "gauge", "{span}", "Spans waiting for delivery.")
 SPOOL_SIZE = _define("otelprof.spool.size", "gauge", "By", "The spool's size on disk.")

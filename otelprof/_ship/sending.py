@@ -41,6 +41,8 @@ class Trace(Struct):
 class Account(Struct):
     books: Books = field(default_factory=Books)
     traces: dict[bytes, Trace] = {}
+    # The files of each (run id, attempt).
+    sources: dict[tuple[str, int], dict[Path, None]] = {}
     # The (step, trace id) pairs sent from each spool.
     spool_traces: dict[Path, list[tuple[int | None, bytes]]] = {}
     bad_inputs: int = 0
@@ -88,10 +90,13 @@ class Sending:
             )
             self._observer.begin("Sending", sum(o.slices + len(o.steps) for o in outlines), "spans")
             seated = {path: [next(placements) for _ in items] for path, items in surveyed.items()}
+            for path, places in seated.items():
+                who = places[0].identity
+                self.account.sources.setdefault((who.run_id, who.attempt), {})[path] = None
             self._convert(pool, seated)
 
     def spool(self, path: Path) -> None:
-        from otelprof._ship.leftover import send_spool
+        from otelprof._shipper.leftover import send_spool
 
         if self._patience.exhausted:
             self.account.untried += 1

@@ -17,3 +17,11 @@ class Books(Struct, kw_only=True):
     @property
     def spooled(self) -> int:
         return self.recorded - self.sent - self.folded - self.rejected - self.dropped
+
+    def since(self, earlier: "Books") -> "Books":
+        """The account of the spans that were still spooled or unread at that time."""
+        added = {
+            name: getattr(self, name) - getattr(earlier, name) for name in self.__struct_fields__
+        }
+        added["recorded"] += earlier.spooled
+        return Books(**added)

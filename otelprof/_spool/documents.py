@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from otelprof._errors import InputError
 from otelprof._identity import Identity
+from otelprof._limits import Limits
 from otelprof._spool import folder
 from otelprof._spool.books import Books
 
@@ -41,6 +42,7 @@ class Manifest(Struct, kw_only=True):
     # Trace and span ids that each root links to.
     links: tuple[tuple[bytes, bytes], ...] = ()
     policy: Policy
+    limits: Limits = field(default_factory=Limits)
 
 
 class Status(Struct, kw_only=True):

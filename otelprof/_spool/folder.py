@@ -6,6 +6,7 @@ import shutil
 import stat
 import tempfile
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 
 from otelprof._errors import InputError
@@ -14,12 +15,14 @@ from otelprof._settings import Settings
 MANIFEST = "spool.json"
 STATUS = "status.json"
 CHECKPOINT = "checkpoint.bin"
+LEDGER = "ledger.json"
 JOB_LOCK = "job.lock"
 SHIPPER_LOCK = "shipper.lock"
 SHIPPER_LOG = "shipper.log"
 CAPTURE_REQUEST = "capture.request"
 STACKS_REQUEST = "stacks.request"
 SEGMENT_PREFIX = "journal-"
+BLOCKED_PREFIX = "blocked-"
 WINDOW_PREFIX = "window-"
 OUTBOX_PREFIX = "outbox-"
 SPOOL_PREFIX = "otelprof-spool-"
@@ -27,6 +30,20 @@ SPOOL_PREFIX = "otelprof-spool-"
 
 def segment_name(number: int) -> str:
     return f"{SEGMENT_PREFIX}{number:09d}"
+
+
+def blocked_name(number: int) -> str:
+    """Of an empty file that says: the job has no room for this segment."""
+    return f"{BLOCKED_PREFIX}{number:09d}"
+
+
+def window_name(number: int) -> str:
+    return f"{WINDOW_PREFIX}{number:09d}"
+
+
+def numbers_in(names: Iterable[str], prefix: str) -> list[int]:
+    endings = (name[len(prefix) :] for name in names if name.startswith(prefix))
+    return sorted(int(ending) for ending in endings if ending.isascii() and ending.isdigit())
 
 
 def spool_root(settings: Settings) -> Path:
@@ -110,6 +127,13 @@ def write_file(path: Path, data: bytes) -> None:
 def remove_file(path: Path) -> None:
     with contextlib.suppress(OSError):
         path.unlink()
+
+
+def remove_drafts(path: Path) -> None:
+    """Those of a shipper that was killed while it wrote."""
+    for name in file_sizes(path, "."):
+        if name.startswith((OUTBOX_PREFIX, CHECKPOINT, LEDGER, STATUS), 1):
+            remove_file(path / name)
 
 
 def remove_spool(path: Path) -> None:

@@ -15,6 +15,11 @@ class Lock:
         self._descriptor = descriptor
         _held.add(self)
 
+    @property
+    def orphaned(self) -> bool:
+        """Its file was deleted, so it keeps nobody out."""
+        return self not in _held or os.fstat(self._descriptor).st_nlink == 0
+
     def release(self) -> None:
         if self in _held:
             _held.remove(self)

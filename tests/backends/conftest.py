@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.backends import Jaeger
+from tests.support.backends import Jaeger, Prometheus
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -16,4 +16,11 @@ def pytest_collection_modifyitems(items):
 def jaeger(tmp_path_factory):
     """One Jaeger for all tests, so give each job a service name of its own."""
     with Jaeger(tmp_path_factory.mktemp("jaeger")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def prometheus(tmp_path_factory):
+    """One Prometheus for all tests, so give each job a run id of its own."""
+    with Prometheus(tmp_path_factory.mktemp("prometheus")) as server:
         yield server

@@ -66,6 +66,7 @@ def test_every_metric_has_the_recorded_value(receiver, endpoint):
             DeviceTotals(busy_ns=60 * MS, idle_ns=40 * MS, communication_ns=20 * MS),
         ]
     )
+    job.record_window([DeviceTotals()])  # of the CPU alone
     job.record_memory("cuda:0", 1, 2, 3)
     job.record_health(Books(recorded=5), 1, 0.25, False)
     job.record_health(Books(recorded=100, sent=50, folded=20, rejected=3, dropped=2), 9, 0.5, False)
@@ -92,7 +93,7 @@ def test_every_metric_has_the_recorded_value(receiver, endpoint):
             ("memory.allocated", "cuda:0"): 1,
             ("memory.reserved", "cuda:0"): 2,
             ("memory.peak", "cuda:0"): 3,
-            ("windows",): 2,
+            ("windows",): 3,
             ("window.device.time", "busy"): 0.07,
             ("window.device.time", "idle"): 0.03,
             ("window.device.time", "compute"): 0.035,

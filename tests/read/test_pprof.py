@@ -35,9 +35,8 @@ def test_each_binary_format_claims_only_its_own_files(traces, name):
 
 
 def test_a_cpu_profile_is_refused(tmp_path):
-    profile = pprof._PROFILE(strings=[b"", b"cpu", b"nanoseconds"])
-    profile.types.add(name=1, unit=2)
-    (tmp_path / "cpu.prof").write_bytes(profile.SerializeToString())
+    sample_type, strings = b"\x0a\x04\x08\x01\x10\x02", b"\x32\x00\x32\x03cpu\x32\x0bnanoseconds"
+    (tmp_path / "cpu.prof").write_bytes(sample_type + strings)
     with pytest.raises(InputError, match=r"cpu\.prof: .*only memory profiles"):
         pprof.read_pprof(tmp_path / "cpu.prof")
 

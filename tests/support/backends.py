@@ -10,6 +10,7 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
+import pytest
 import yaml
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -23,6 +24,19 @@ def program(name):
     if not (BIN / name).exists():
         raise FileNotFoundError(f"{BIN / name} is missing: run tools/install-backends")
     return str(BIN / name)
+
+
+def optional_program(name):
+    """One that `tools/install-backends` can install only where there is micromamba."""
+    if not (BIN / name).exists() and not os.environ.get("CI"):
+        pytest.skip(f"{name} is not installed")
+    return program(name)
+
+
+def output_of(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def free_port():
@@ -111,6 +125,10 @@ class Server:
         self.kill()
 
 
+def load_yaml(path):
+    return yaml.safe_load(path.read_text())
+
+
 def _write(path, config):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(yaml.safe_dump(config))
@@ -180,6 +198,94 @@ class Jaeger(Server, _OtlpPorts):
             if error.code == 404:
                 return None
             raise
+
+
+class Prometheus(Server):
+    """Prometheus with the shipped configuration and rules, which it evaluates every second."""
+
+    def __init__(self, folder, address=None):
+        address = address or f"127.0.0.1:{free_port()}"
+        self.url = f"http://{address}"
+        self.otlp_endpoint = f"{self.url}/api/v1/otlp"
+        config = load_yaml(ROOT / "deploy/prometheus/prometheus.yaml")
+        config["global"]["evaluation_interval"] = "1s"
+        config["rule_files"] = [str(ROOT / "deploy/prometheus" / n) for n in config["rule_files"]]
+        compose = load_yaml(ROOT / "deploy/compose/compose.yaml")
+        flags = [flag for flag in compose["services"]["prometheus"]["command"] if "enable" in flag]
+        command = [
+            program("prometheus"),
+            f"--config.file={_write(folder / 'prometheus.yaml', config)}",
+            f"--web.listen-address={address}",
+            *flags,
+        ]
+        super().__init__(folder, command, lambda: answers(f"{self.url}/-/ready"))
+
+    def api(self, path, **query):
+        try:
+            return json.loads(get(f"{self.url}/api/v1/{path}", **query))["data"]
+        except urllib.error.HTTPError as error:
+            raise AssertionError(f"{query}: {error.read().decode()}") from None
+
+    def query(self, expression):
+        """The (labels, value) pairs of an instant query."""
+        result = self.api("query", query=expression)["result"]
+        return [(series["metric"], float(series["value"][1])) for series in result]
+
+    def by_rank(self, expression):
+        return {int(labels["otelprof_rank"]): value for labels, value in self.query(expression)}
+
+
+class Collector(Server, _OtlpPorts):
+    """The Collector with a file of collector-config/, moved to free ports.
+
+    `env` holds the file's variables. `edit` may change the loaded configuration.
+    """
+
+    def __init__(self, folder, name, env, edit=lambda config: None):
+        config = load_yaml(ROOT / "collector-config" / name)
+        config["receivers"]["otlp"] = self._pick_otlp_ports()
+        if "health_check" in config.get("extensions", {}):
+            config["extensions"]["health_check"]["endpoint"] = f"127.0.0.1:{free_port()}"
+        own_port = free_port()
+        self._own_metrics_url = f"http://127.0.0.1:{own_port}/metrics"
+        reader = {"pull": {"exporter": {"prometheus": {"host": "127.0.0.1", "port": own_port}}}}
+        config["service"]["telemetry"] = {"metrics": {"readers": [reader]}}
+        edit(config)
+        super().__init__(
+            folder,
+            [program("otelcol"), "--config", _write(folder / name, config)],
+            lambda: all(map(listens, (self.grpc_port, self.http_port))),
+            env={"QUEUE_DIR": str(folder / "queue"), **env},
+        )
+
+    def own_metric(self, name, label=""):
+        """The sum of the series of one of the Collector's own metrics, less `otelcol_`."""
+        lines = get(self._own_metrics_url).splitlines()
+        series = (line for line in lines if line.startswith(f"otelcol_{name}") and label in line)
+        return sum(float(line.split()[-1]) for line in series)
+
+
+def sidecar(folder, traces_endpoint, metrics_endpoint):
+    env = {"TRACES_ENDPOINT": traces_endpoint, "METRICS_ENDPOINT": metrics_endpoint}
+    return Collector(folder, "sidecar.yaml", env)
+
+
+def sampler(folder, traces_endpoint, percent, decision_wait):
+    env = {
+        "TRACES_ENDPOINT": traces_endpoint,
+        "SAMPLE_PERCENT": str(percent),
+        "DECISION_WAIT": decision_wait,
+    }
+    return Collector(folder, "gateway-sampler.yaml", env)
+
+
+def gateway(folder, samplers, prometheus_endpoint):
+    def list_samplers(config):
+        hostnames = [f"127.0.0.1:{each.grpc_port}" for each in samplers]
+        config["exporters"]["load_balancing"]["resolver"] = {"static": {"hostnames": hostnames}}
+
+    env = {"PROMETHEUS_ENDPOINT": prometheus_endpoint}
+    return Collector(folder, "gateway.yaml", env, list_samplers)
 
 
 def tags(span):

@@ -1,0 +1,125 @@
+"""`otelprof send` from a file to a gRPC receiver with nothing folded: speed, scaling and memory.
+
+Our time is the whole command's, from starting the interpreter to the last acknowledgement. The
+SDK's is only that of making and encoding spans like ours, with no file read and nothing sent.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.trace import set_span_in_context
+
+from benchmarks.results import Result, show
+from benchmarks.tiled_traces import cpu_trace, gpu_trace, tile
+from otelprof._ship.decode import attributes_of, count_spans, scopes_of
+from otelprof._ship.receiver import Receiver
+
+_MB = 10**6
+_SDK_BATCH = 512
+# A child's peak memory starts from its parent's, so a small process stands in between.
+_METER = """
+import json, resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+print(json.dumps([time.perf_counter() - start, peak * (1 if sys.platform == "darwin" else 1024)]))
+"""
+
+
+class Sent(NamedTuple):
+    spans: int
+    seconds: float
+    peak_bytes: int
+
+
+def send(*arguments: object, keep: list | None = None) -> Sent:
+    counts = []
+
+    def receive(message) -> None:
+        counts.append(count_spans(message))
+        if keep is not None:
+            keep.extend(span for scope in scopes_of(message) for span in scope.spans)
+
+    with Receiver(receive) as receiver:
+        command = [sys.executable, "-m", "otelprof", "send", *map(str, arguments)]
+        command += ["--max-trace-bytes", "0", "--endpoint", receiver.grpc_endpoint]
+        done = subprocess.run([sys.executable, "-c", _METER, *command], capture_output=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr.decode())
+    return Sent(sum(counts), *json.loads(done.stdout))
+
+
+def sdk_spans_per_second(spans: list) -> float:
+    plain = [(span, span.name, attributes_of(span.attributes)) for span in spans]
+    tracer = TracerProvider().get_tracer("baseline")
+    start = time.perf_counter()
+    made, batch = {}, []
+    for span, name, attributes in plain:
+        parent = made.get(span.parent_span_id)
+        made[span.span_id] = new = tracer.start_span(
+            name,
+            context=parent and set_span_in_context(parent),
+            attributes=attributes,
+            start_time=span.start_time_unix_nano,
+        )
+        new.end(span.end_time_unix_nano)
+        batch.append(new)
+        if len(batch) == _SDK_BATCH:
+            encode_spans(batch).SerializeToString()
+            batch.clear()
+    encode_spans(batch).SerializeToString()
+    return len(spans) / (time.perf_counter() - start)
+
+
+def _measure_trace(label: str, trace: str, folder: Path) -> list[Result]:
+    path = folder / "trace.json"
+    spans: list = []
+    send(tile(trace, path, 0), keep=spans)
+    sdk = median(sdk_spans_per_second(spans) for _ in range(3))
+    small, small_bytes = send(tile(trace, path, 50 * _MB)), path.stat().st_size
+    large, large_bytes = send(tile(trace, path, 500 * _MB)), path.stat().st_size
+    path.unlink()
+    packed = send(tile(trace, folder / "trace.json.gz", 500 * _MB))
+    name = f"send, {label} trace"
+    return [
+        Result(
+            f"{name}, against the SDK", large.spans / large.seconds, sdk, "spans/s", at_least=15
+        ),
+        Result(
+            f"{name}, 500 MB against 50 MB",
+            large.seconds / large_bytes * 1e9,
+            small.seconds / small_bytes * 1e9,
+            "s/GB",
+            at_most=1.2,
+        ),
+        Result(f"{name}, peak memory for 500 MB", large.peak_bytes / _MB, 500, "MB", at_most=1),
+        Result(f"{name}, the same gzipped", packed.peak_bytes / _MB, 500, "MB", at_most=1),
+    ]
+
+
+def _measure_cores(trace: str, folder: Path) -> Result:
+    paths = [tile(trace, folder / f"{index}.json", (40 + 10 * index) * _MB) for index in range(4)]
+    together, alone = send(*paths), send(*paths, "--jobs", 1)
+    return Result("send, 4 files on all cores against one", together.seconds, alone.seconds, "s")
+
+
+def measure() -> list[Result]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        recorded = cpu_trace(folder)
+        results = _measure_trace("CPU", recorded, folder)
+        if published := gpu_trace():
+            results += _measure_trace("GPU", published, folder)
+        return [*results, _measure_cores(recorded, folder)]
+
+
+if __name__ == "__main__":
+    sys.exit(show(measure()))

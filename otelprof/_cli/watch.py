@@ -1,0 +1,65 @@
+"""`otelprof watch`: the sidecar."""
+
+import logging
+import os
+import signal
+import threading
+from pathlib import Path
+
+import click
+
+from otelprof._cli.options import DELIVERY, given, setting_options
+from otelprof._errors import UsageError
+from otelprof._guard import log
+from otelprof._settings import resolve_settings
+from otelprof._shipper.health import PATH, serve_health
+from otelprof._shipper.watcher import Watcher
+
+
+@click.command("watch")
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@click.option(
+    "--health-port", type=click.IntRange(0, 65535), help=f"Answer GET {PATH} on this port."
+)
+@click.option("--health-host", default="127.0.0.1", show_default=True, help="Its address.")
+@click.option(
+    "--drain-timeout-s",
+    type=click.FloatRange(min=0),
+    default=25.0,
+    help="How long to go on shipping after SIGTERM. [default: 25]",
+)
+@setting_options(*DELIVERY, "run_id", "service_name", "role", "max_trace_bytes", "ranks_per_trace")
+def command(
+    folder: Path, health_port: int | None, health_host: str, drain_timeout_s: float, **flags: object
+) -> int:
+    """Ship the spools and profiles that jobs put in a folder.
+
+    Jobs set OTELPROF_SPOOL_DIR=DIR and OTELPROF_SHIPPER=external. A spool carries its job's own
+    run id, service name and limits: those flags are for dropped profiles.
+    """
+    settings = resolve_settings(given(flags))
+    folder = folder.absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"{folder} cannot be used as a folder: {error.strerror}") from None
+    if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+        raise UsageError(f"{folder}: the watcher must be able to read and write this folder")
+
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    log.setLevel(logging.INFO)
+    stop = threading.Event()
+
+    def begin_to_stop(number: int, _: object) -> None:
+        stop.set()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second Ctrl-C ends it at once.
+
+    signal.signal(signal.SIGTERM, begin_to_stop)
+    signal.signal(signal.SIGINT, begin_to_stop)
+    watcher = Watcher(folder, settings)
+    if health_port is not None:
+        port = serve_health(health_host, health_port, watcher.health)
+        log.info("otelprof: the health check is %s on %s, port %d", PATH, health_host, port)
+    log.info("otelprof: watching %s", folder)
+    watcher.run(stop)
+    return 0 if watcher.drain(drain_timeout_s) else 1

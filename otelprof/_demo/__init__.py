@@ -1,0 +1,1 @@
+"""`otelprof demo`: a small training job with one slow rank."""

@@ -1,0 +1,1 @@
+"""Reads a spool's journal, and makes timelines of it."""

@@ -1,0 +1,137 @@
+"""Finds a torch script's steps from its optimizers."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from otelprof._guard import guard
+from otelprof._patching import Patches
+from otelprof._record.compiling import compiling, outside_graph
+from otelprof._run.rounds import Rounds
+
+
+def _key_of(optimizer: Any) -> int:
+    """An optimizer is known by its first parameter, so a wrapper or a successor is the same one."""
+    for group in getattr(optimizer, "param_groups", ()):
+        for parameter in group["params"]:
+            return id(parameter)
+    return id(optimizer)
+
+
+def _call(function: Callable[..., None], *args: Any) -> None:
+    if compiling():
+        outside_graph(function, *args)
+    else:
+        function(*args)
+
+
+class StepFinder:
+    """Calls `on_training` when an optimizer is made, and `on_step` when a step has ended.
+
+    We wrap `step` instead of using torch's hooks, which run inside its `record_function`, run
+    again for each inner optimizer, and do not run for a step that a `GradScaler` skips.
+    """
+
+    def __init__(self, on_training: Callable[[], None], on_step: Callable[[], None]) -> None:
+        self._on_training, self._on_step = on_training, on_step
+        self._keys: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._rounds = Rounds(lambda: set(self._keys.values()))
+        self._patches = Patches()
+        self._thread: threading.Thread | None = None
+        self._inside = threading.local()
+        self._follows_backward = self._stepped_in_backward = False
+
+    def install(self) -> None:
+        """For good: torch keeps the wrapped `step` of each optimizer class."""
+        optimizer = torch.optim.Optimizer
+        hook_step = optimizer.profile_hook_step
+        self._patches.replace(
+            optimizer, "profile_hook_step", staticmethod(lambda step: self._around(hook_step(step)))
+        )
+        self._patches.wrap(optimizer, "__init__", self._around_init)
+        self._patches.wrap(torch.amp.GradScaler, "step", lambda step: self._around(step, 1))
+
+    def _around_init(self, init: Any) -> Any:
+        def init_and_tell(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            init(optimizer, *args, **kwargs)
+            _call(self._made, optimizer)
+
+        return init_and_tell
+
+    def _around(self, step: Any, optimizer_at: int = 0) -> Any:
+        @functools.wraps(step)
+        def step_and_tell(*args: Any, **kwargs: Any) -> Any:
+            optimizer = args[optimizer_at] if len(args) > optimizer_at else kwargs.get("optimizer")
+            _call(self._enter, optimizer)
+            try:
+                outcome = step(*args, **kwargs)
+            except BaseException:
+                _call(self._leave, optimizer, False)
+                raise
+            _call(self._leave, optimizer, True)
+            return outcome
+
+        # torch.compile limits recompilation by code object, so wrappers must not share one.
+        step_and_tell.__code__ = step_and_tell.__code__.replace()
+        return step_and_tell
+
+    def _made(self, optimizer: Any) -> None:
+        with guard("noticing an optimizer"):
+            self._keys[optimizer] = _key_of(optimizer)
+            if threading.current_thread() is threading.main_thread():
+                self._on_training()
+
+    def _enter(self, optimizer: Any) -> None:
+        depth = getattr(self._inside, "depth", 0)
+        self._inside.depth = depth + 1
+        with guard("finding steps"):
+            if not depth and self._counts() and self._rounds.ends_before(_key_of(optimizer)):
+                self._on_step()
+
+    def _leave(self, optimizer: Any, stepped: bool) -> None:
+        self._inside.depth = depth = max(getattr(self._inside, "depth", 0) - 1, 0)
+        if depth or not stepped:
+            return
+        with guard("finding steps"):
+            if _in_backward():
+                self._end_after_backward()
+            elif self._counts() and self._rounds.ends_after(_key_of(optimizer)):
+                self._on_step()
+
+    def _counts(self) -> bool:
+        """Steps are those of one thread, since a window must end in the thread that began it."""
+        if _in_backward():
+            return False
+        if self._thread is None or not self._thread.is_alive():
+            self._thread = threading.current_thread()
+        return self._thread.ident == threading.get_ident()
+
+    def _end_after_backward(self) -> None:
+        """Optimizers that run in gradient hooks end their step when `backward` returns."""
+        self._stepped_in_backward = True
+        if not self._follows_backward:
+            self._follows_backward = True
+            self._patches.wrap(torch.autograd, "backward", self._around_backward)
+
+    def _around_backward(self, backward: Any) -> Any:
+        def backward_and_tell(*args: Any, **kwargs: Any) -> Any:
+            _call(self._end_if_stepped)  # The first such pass had begun before we followed it.
+            outcome = backward(*args, **kwargs)
+            _call(self._end_if_stepped)
+            return outcome
+
+        return backward_and_tell
+
+    def _end_if_stepped(self) -> None:
+        with guard("finding steps"):
+            if self._stepped_in_backward and self._counts():
+                self._stepped_in_backward = False
+                self._on_step()
+
+
+def _in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)

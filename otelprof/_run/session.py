@@ -1,0 +1,78 @@
+"""A session for someone else's loop, in which not all time is steps."""
+
+import time
+from collections.abc import Mapping
+
+from otelprof import _surroundings
+from otelprof._guard import guard
+from otelprof._record.plan import Decision, Plan
+from otelprof._record.schedule import Schedule
+from otelprof._record.session import Session
+from otelprof._record.window import Framework, Windows
+
+
+class LoopSession(Session):
+    """It starts outside any step. `resume` or `begin_step` begins one."""
+
+    def __init__(self, schedule: Schedule | None, settings: Mapping[str, object]) -> None:
+        super().__init__(schedule, settings, _surroundings)
+        self.paused = True
+
+    @property
+    def has_framework(self) -> bool:
+        return self._framework is not None
+
+    @property
+    def steps_done(self) -> int:
+        return self._steps_done
+
+    def use(self, framework: Framework) -> None:
+        """Take windows with this framework's profiler. Call it before the first step."""
+        self._framework = framework
+        self._plan = Plan(self._plan.schedule, self.settings, has_framework=True)
+        self._windows = Windows(framework, self._recording)
+
+    def start(self, ship_start_up: bool = False) -> None:
+        self.paused = True
+        self._decision = Decision(ships=ship_start_up)
+        super().start()
+
+    def pause(self) -> None:
+        """What follows the last step is not a step. An open window is saved, so it cannot grow."""
+        if not self.paused and self._enter_boundary():
+            try:
+                with guard("leaving the steps"):
+                    if not self._explicit:
+                        self.paused = True
+                        self._end(None)
+                        self._windows.move_to(None)
+                        self._decision = Decision(ships=self._plan.schedule is None)
+                        self._begin(None, time.monotonic_ns())
+            finally:
+                self._leave_boundary()
+
+    def resume(self) -> None:
+        """Begin the next step now."""
+        if self.paused and self._enter_boundary():
+            try:
+                with guard("beginning a step"):
+                    self.paused = False
+                    self._begin(self.step_num, self._end(None))
+            finally:
+                self._leave_boundary()
+
+    def step(self, samples: int | None = None, tokens: int | None = None) -> None:
+        self.resume()
+        super().step(samples, tokens)
+
+    def begin_step(self, number: int) -> bool:
+        self.paused = False
+        return super().begin_step(number)
+
+    def _begin(self, number: int | None, ended_ns: int) -> None:
+        super()._begin(None if self.paused else number, ended_ns)
+
+    def _explain_silence(self) -> None:
+        # The usual advice for no steps at all is to call `step()`, which is not the user's job here.
+        if self._steps_done:
+            super()._explain_silence()

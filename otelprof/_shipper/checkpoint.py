@@ -1,0 +1,64 @@
+"""How far a spool's journal has been turned into requests. Part of the spool's format."""
+
+import contextlib
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct, field
+
+from otelprof._guard import warn
+from otelprof._journal.reader import Position
+from otelprof._journal.state import State
+from otelprof._spool import folder
+from otelprof._spool.documents import Manifest
+from otelprof._spool.records import Identified
+
+_MAX_LOSSES = 5
+
+
+class Checkpoint(Struct, kw_only=True):
+    # The manifest's, because a deleted spool is made again at the same path.
+    nonce: bytes
+    state: State
+    position: Position = field(default_factory=Position)
+    # Requests from this number on were made after the checkpoint, and will be made again.
+    next_request: int = 0
+    recorded: int = 0
+    folded: int = 0
+    dropped: int = 0
+    windows_lost: int = 0
+    losses: list[str] = []
+
+    def lose(self, spans: int, why: str) -> None:
+        """Count spans that never became requests."""
+        self.recorded += spans
+        self.dropped += spans
+        self.explain(why)
+
+    def explain(self, why: str) -> None:
+        if why not in self.losses and len(self.losses) < _MAX_LOSSES:
+            self.losses.append(why)
+            warn(why)
+
+
+def load_checkpoint(spool: Path, manifest: Manifest) -> tuple[Checkpoint, bool]:
+    """The checkpoint, and whether it is known which of the stored requests it covers."""
+    fresh = Checkpoint(
+        nonce=manifest.nonce, state=State(identified=Identified(manifest.identity, shared=True))
+    )
+    try:
+        stored = msgspec.msgpack.decode(
+            folder.read_file(spool / folder.CHECKPOINT), type=Checkpoint
+        )
+    except FileNotFoundError:
+        return fresh, True
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+        fresh.lose(1, "the checkpoint was damaged, so some spans may be missing or repeated")
+        return fresh, False
+    return stored if stored.nonce == manifest.nonce else fresh, True
+
+
+def save_checkpoint(spool: Path, checkpoint: Checkpoint) -> None:
+    # On a full disk, shipping on without one is what makes room again.
+    with contextlib.suppress(OSError):
+        folder.write_file(spool / folder.CHECKPOINT, msgspec.msgpack.encode(checkpoint))

@@ -1,0 +1,203 @@
+"""Encoded requests that wait for the receiver, one file each. One thread fills it, one sends."""
+
+import contextlib
+import re
+import threading
+from collections import deque
+from collections.abc import Iterable
+from pathlib import Path
+
+from msgspec import Struct
+
+from otelprof._ship.courier import Receipt
+from otelprof._ship.request import Request
+from otelprof._shipper.thinning import thin
+from otelprof._spool import folder
+from otelprof._spool.documents import read_document, write_document
+
+# What may wait in memory while the disk takes nothing.
+_MAX_MEMORY_BYTES = 64 << 20
+_NAME = re.compile(rf"{folder.OUTBOX_PREFIX}(\d{{12}})-(\d{{1,12}})-(\d{{1,12}})(-detail)?")
+
+
+class Entry(Struct, eq=False):
+    number: int
+    # The number of the first request that was made with it. Parents stay within a batch.
+    batch: int
+    spans: int
+    # It holds a window's operators.
+    detail: bool
+    size: int
+    # Set only if the file could not be written.
+    body: bytes | None = None
+
+    @property
+    def name(self) -> str:
+        numbers = f"{self.number:012d}-{self.batch}-{self.spans}"
+        return folder.OUTBOX_PREFIX + numbers + "-detail" * self.detail
+
+
+class Ledger(Struct, kw_only=True):
+    """What the receiver has answered. Part of the spool's format."""
+
+    nonce: bytes
+    sent: int = 0
+    rejected: int = 0
+    refusal: str | None = None
+    # Requests below this number are settled.
+    next_request: int = 0
+
+
+class Outbox:
+    def __init__(self, spool: Path, nonce: bytes, next_request: int | None) -> None:
+        """Stored requests from `next_request` on are discarded. With `None`, all are kept."""
+        self._spool = spool
+        ledger = read_document(spool / folder.LEDGER, Ledger)
+        self.ledger = ledger if ledger and ledger.nonce == nonce else Ledger(nonce=nonce)
+        self.lock = threading.RLock()
+        self._entries = deque(self._stored(next_request))
+        self._staged: list[Entry] = []
+        self._in_flight: Entry | None = None
+        self._closed = False
+        numbers = [entry.number + 1 for entry in self._entries]
+        self.next_request = max([next_request or 0, self.ledger.next_request, *numbers])
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @property
+    def spans(self) -> int:
+        with self.lock:
+            return sum(entry.spans for entry in (*self._entries, *self._staged))
+
+    def stage(self, requests: Iterable[Request], detail: bool) -> None:
+        """Store a batch. None of it is sent before `publish`, so a crash cannot repeat it."""
+        batch, earlier = self.next_request, len(self._staged)
+        try:
+            for request in requests:
+                entry = Entry(self.next_request, batch, request.spans, detail, len(request.body))
+                self.next_request += 1
+                self._store(entry, request.body)
+                self._staged.append(entry)
+        except BaseException:
+            while len(self._staged) > earlier:
+                self._remove(self._staged.pop())
+            raise
+
+    def publish(self) -> None:
+        with self.lock:
+            self._entries += self._staged
+            self._staged.clear()
+
+    def take(self) -> Request | None:
+        """The oldest request, which stays here until it is settled."""
+        with self.lock:
+            while self._entries and not self._closed:
+                entry = self._entries[0]
+                if request := self._load(entry):
+                    self._in_flight = entry
+                    return request
+                self._remove(self._entries.popleft())
+        return None
+
+    def settle(self, receipt: Receipt) -> None:
+        with self.lock:
+            entry, self._in_flight = self._in_flight, None
+            if entry is None or self._closed:
+                return
+            ledger = self.ledger
+            ledger.sent += receipt.sent
+            ledger.rejected += receipt.rejected
+            if receipt.rejected:
+                ledger.refusal = receipt.problem
+            if receipt.unsent is None:
+                ledger.next_request = entry.number + 1
+                self._entries.popleft()
+            elif receipt.unsent.spans < entry.spans:
+                self._replace(entry, receipt.unsent)
+            else:
+                return
+            with contextlib.suppress(OSError):
+                write_document(self._spool / folder.LEDGER, ledger)
+            if receipt.unsent is None:
+                self._remove(entry)
+
+    def shrink(self, max_bytes: int) -> bool:
+        """Give up operators, and only then whole batches, oldest first. True if any went."""
+        shrunk = False
+        with self.lock:
+            while self._too_large(max_bytes):
+                waiting = [entry for entry in self._entries if entry is not self._in_flight]
+                if not waiting:
+                    break
+                first = next((entry for entry in waiting if entry.detail), waiting[0])
+                batch = [entry for entry in waiting if entry.batch == first.batch]
+                if first.detail:
+                    self._thin(batch)
+                else:
+                    self._evict(batch)
+                shrunk = True
+        return shrunk
+
+    def close(self) -> None:
+        with self.lock:
+            self._closed = True
+
+    def _too_large(self, max_bytes: int) -> bool:
+        in_memory = sum(entry.size for entry in self._entries if entry.body is not None)
+        total = sum(entry.size for entry in self._entries)
+        return total > max_bytes or in_memory > _MAX_MEMORY_BYTES
+
+    def _thin(self, batch: list[Entry]) -> None:
+        thinned = thin(self._load(entry) or Request(b"", 0) for entry in batch)
+        # Children first, so that a crash half way leaves no span without its parent.
+        for entry, request in reversed(list(zip(batch, thinned, strict=True))):
+            if request.spans:
+                self._replace(entry, request, detail=False)
+            else:
+                self._evict([entry])
+
+    def _evict(self, entries: list[Entry]) -> None:
+        for entry in reversed(entries):
+            self._entries.remove(entry)
+            self._remove(entry)
+
+    def _replace(self, entry: Entry, request: Request, detail: bool = True) -> None:
+        old_name = entry.name
+        entry.spans, entry.size = request.spans, len(request.body)
+        entry.detail &= detail
+        self._store(entry, request.body)
+        if entry.name != old_name:
+            folder.remove_file(self._spool / old_name)
+
+    def _store(self, entry: Entry, body: bytes) -> None:
+        try:
+            folder.write_file(self._spool / entry.name, body)
+            entry.body = None
+        except OSError:
+            entry.body = body
+
+    def _load(self, entry: Entry) -> Request | None:
+        try:
+            body = entry.body or folder.read_file(self._spool / entry.name)
+        except OSError:
+            return None
+        return Request(body, entry.spans) if body else None
+
+    def _remove(self, entry: Entry) -> None:
+        folder.remove_file(self._spool / entry.name)
+
+    def _stored(self, next_request: int | None) -> list[Entry]:
+        found = [
+            Entry(int(match[1]), int(match[2]), int(match[3]), bool(match[4]), size)
+            for name, size in folder.file_sizes(self._spool, folder.OUTBOX_PREFIX).items()
+            if (match := _NAME.fullmatch(name))
+        ]
+        kept: dict[int, Entry] = {}
+        # Of two files with one number, the smaller was about to replace the other.
+        for entry in sorted(found, key=lambda entry: (entry.number, entry.spans, entry.detail)):
+            settled = entry.number < self.ledger.next_request
+            uncovered = next_request is not None and entry.number >= next_request
+            if settled or uncovered or kept.setdefault(entry.number, entry) is not entry:
+                self._remove(entry)
+        return list(kept.values())

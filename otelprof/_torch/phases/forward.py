@@ -1,0 +1,150 @@
+"""The forward phase: each call of a module that is not inside another.
+
+torch's global module hooks would slow every nested call, and the compiler would trace them. So we
+stand in for `Module._call_impl`, and hand everyone but an outermost call the real method.
+
+Compiled code checks that `Module` is as it was when it was compiled. Once anything is compiled,
+we therefore leave `Module` alone, and stand in only on the classes that the job calls outermost.
+"""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from types import FrameType, MethodType, ModuleType
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+
+from otelprof._guard import guard
+from otelprof._patching import Patches
+from otelprof._record.annotations import before_step_ends
+from otelprof._torch.phases.timing import Phase, in_autograd, thread
+from otelprof._torch.uncompiled import compiler_is_watching, see_through, uncompiled
+
+_FORWARD = Phase("forward")
+_MODULE_CALL = Module._wrapped_call_impl.__code__
+# An optimizer's closure runs the model. Under any other phase, a module is that phase's work.
+_OUTERMOST = (None, "optimizer")
+_MAX_SCOUTED_EVENTS = 200_000
+
+
+class _TimedCallImpl:
+    __slots__ = ("_function",)
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    @see_through
+    def __get__(self, module: Any, kind: type | None = None) -> Any:
+        if module is None:
+            return self._function
+        if is_dynamo_compiling():
+            return functools.partial(self._function, module)
+        # On autograd's threads, a module is an activation checkpoint's recomputation.
+        if (
+            thread.inside in _OUTERMOST
+            and sys._getframe(1).f_code is _MODULE_CALL
+            and not in_autograd()
+        ):
+            return functools.partial(_FORWARD.run, self._function, module)
+        return MethodType(self._function, module)
+
+
+class _TimedCompiledCall:
+    """Stands in for what `module.compile()` left on a module, which goes round `_call_impl`."""
+
+    def __init__(self, compiled: Callable[..., Any]) -> None:
+        self.__wrapped__ = compiled
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("__wrapped__"), name)
+
+    @see_through
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and thread.inside in _OUTERMOST and not in_autograd():
+            return _FORWARD.run(self.__wrapped__, *args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+
+def _stand_in(patches: Patches, kind: Any) -> None:
+    if not isinstance(vars(kind).get("_call_impl"), _TimedCallImpl):
+        patches.replace(kind, "_call_impl", _TimedCallImpl(kind._call_impl))
+
+
+class _Scout:
+    """Watches one step with Python's profiling hook, to learn which modules are called outermost."""
+
+    def __init__(self, patches: Patches) -> None:
+        self.wanted = False
+        self._patches = patches
+        self._events_left = 0
+        self._compiled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        patches.on_undo(self._release)
+
+    def look(self) -> None:
+        """End the look that is under way, or begin one if it is wanted and the hook is free."""
+        if sys.getprofile() == self._see:
+            self.wanted = False
+            self.pause()
+        elif self.wanted and sys.getprofile() is None:
+            self._events_left = _MAX_SCOUTED_EVENTS
+            sys.setprofile(self._see)
+
+    def pause(self) -> None:
+        if sys.getprofile() == self._see:
+            sys.setprofile(None)
+
+    @see_through
+    def _see(self, frame: FrameType, event: str, argument: object) -> None:
+        self._events_left -= 1
+        if self._events_left < 0 or not self._patches.active:
+            self.wanted = False
+            sys.setprofile(None)
+        elif frame.f_code is _MODULE_CALL and event == "call" and thread.inside in _OUTERMOST:
+            if not in_autograd() and not compiler_is_watching():
+                self._adopt(frame.f_locals["self"])
+
+    @uncompiled
+    def _adopt(self, module: Any) -> None:
+        with guard("timing a module"):
+            compiled = vars(module).get("_compiled_call_impl")
+            if compiled is None:
+                _stand_in(self._patches, type(module))
+            elif not isinstance(compiled, _TimedCompiledCall):
+                vars(module)["_compiled_call_impl"] = _TimedCompiledCall(compiled)
+                self._compiled[id(module)] = module
+
+    def _release(self) -> None:
+        self.pause()
+        for module in list(self._compiled.values()):
+            if isinstance(timed := vars(module).get("_compiled_call_impl"), _TimedCompiledCall):
+                vars(module)["_compiled_call_impl"] = timed.__wrapped__
+
+
+def install(patches: Patches) -> None:
+    on_every_module, scout = Patches(), _Scout(patches)
+    patches.on_undo(on_every_module.undo)
+    patches.on_undo(before_step_ends(scout.look))
+
+    def make_way(convert: Callable[..., Any]) -> Callable[..., Any]:
+        def convert_without_us(*args: Any, **kwargs: Any) -> Any:
+            if on_every_module.active:
+                on_every_module.undo()
+                scout.wanted = True
+            scout.pause()
+            return convert(*args, **kwargs)
+
+        return convert_without_us
+
+    def watch(converter: ModuleType) -> None:
+        patches.wrap(converter, "_compile", make_way)
+        if converter.input_codes.seen:
+            on_every_module.undo()
+            scout.wanted = True
+            scout.look()
+
+    patches.when_imported("torch._dynamo.convert_frame", watch)
+    if on_every_module.active:
+        _stand_in(on_every_module, Module)
