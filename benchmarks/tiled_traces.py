@@ -45,7 +45,7 @@ def gpu_trace() -> str | None:
 def tile(trace: str, path: Path, size: int) -> Path:
     """Write a trace of at least `size` bytes before compression, gzipped if `path` says so."""
     start = trace.index("[", trace.index('"traceEvents"')) + 1
-    end = start + [*re.finditer(r"\}\s*\]\s*,\s*\"\w+\"\s*:", trace[start:])][0].start() + 1
+    end = start + re.search(r"\}\s*\]\s*,\s*\"\w+\"\s*:", trace[start:]).start() + 1
     pieces = _NUMBER.split(trace[start:end])
     labels, numbers = pieces[1::3], [int(number) for number in pieces[2::3]]
     times = [number for label, number in zip(labels, numbers, strict=True) if label == '"ts": ']

@@ -100,7 +100,7 @@ def fair_sample(steps: Sequence[RankStep], lasting: float = math.inf) -> list[Ra
     """Without steps that are here only because they were slow, unless `lasting` are in a row."""
     by_step = grouped(steps, lambda step: step.key)
     stretches = grouped(enumerate(sorted(by_step)), lambda at: (at[1][0], at[1][1] - at[0]))
-    fair = []
+    fair: list[RankStep] = []
     for stretch in stretches.values():
         ranks = [by_step[key] for _, key in stretch]
         if len(ranks) >= lasting or not all(any(s.baseline_ns for s in step) for step in ranks):

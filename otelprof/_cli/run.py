@@ -1,7 +1,7 @@
 """`otelprof run`: profile a script with no change to its code."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -11,13 +11,15 @@ from otelprof._run.job import Job, Orders
 from otelprof._run.script import hide_our_frames, prepare_module, prepare_script
 from otelprof._settings import DEFINITIONS, sdk_disabled
 
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
 _CYCLE = {"wait": 1000, "warmup": 1, "active": 2, "repeat": 0, "skip_first": 0}
 _TORCH = ("record_shapes", "profile_memory", "with_stack", "with_flops", "with_modules")
 # Headers are secret, and there is always a schedule.
 _SETTINGS = [name for name in DEFINITIONS if name not in ("headers", "max_window_steps")]
 
 
-def _cycle_option(name: str, meaning: str) -> Any:
+def _cycle_option(name: str, meaning: str) -> Callable[[_Command], _Command]:
     flag = "--" + name.replace("_", "-")
     return click.option(flag, type=int, metavar="N", help=f"{meaning} [default: {_CYCLE[name]}]")
 

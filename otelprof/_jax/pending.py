@@ -29,9 +29,10 @@ def unready(arrays: Iterable[Any]) -> list[Any]:
 
 def await_arrays(arrays: Iterable[Any], deadline: float) -> list[Any]:
     """Those that are still not ready at the monotonic `deadline`."""
-    while (arrays := unready(arrays)) and time.monotonic() < deadline:
+    waiting = list(arrays)
+    while (waiting := unready(waiting)) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
-    return arrays
+    return waiting
 
 
 def _await_effects(deadline: float) -> bool:

@@ -4,12 +4,13 @@ import os
 from types import TracebackType
 from typing import Any
 
+import jax
 from typing_extensions import Unpack
 
 from otelprof import _profile, _surroundings
 from otelprof._errors import UsageError
 from otelprof._jax.annotations import follow_stock_steps
-from otelprof._jax.windows import JaxWindows, xla
+from otelprof._jax.windows import JaxWindows
 from otelprof._patching import Patches
 from otelprof._record.schedule import Schedule
 from otelprof._record.session import Session
@@ -32,7 +33,9 @@ class profile(_profile.profile):
         profiler_options: Any = None,
         **settings: Unpack[Options],
     ) -> None:
-        if profiler_options is not None and not isinstance(profiler_options, xla.ProfileOptions):
+        if profiler_options is not None and not isinstance(
+            profiler_options, jax.profiler.ProfileOptions
+        ):
             raise UsageError(
                 f"profiler_options={profiler_options!r}: expected a jax.profiler.ProfileOptions"
             )

@@ -213,8 +213,8 @@ class Assembler:
             period = self._earlier(note.step, revive=False)
         elif state.current.number is None and not note.add and state.settling:
             # `step(samples=...)` after `step_range` speaks of the step that has just ended.
-            if note.attributes and note.attributes[0][0] in _COUNTED_BY_USER:
-                period = state.settling[-1]
+            counted = note.attributes and note.attributes[0][0] in _COUNTED_BY_USER
+            period = state.settling[-1] if counted else period
         if period is None or len(period.attributes) + len(period.sums) > _MAX_ATTRIBUTES:
             return
         for name, value in note.attributes:

@@ -95,7 +95,7 @@ class _Merger:
         return Period(number=period.number, start_ns=start_ns, end_ns=end_ns)
 
     def _pair_steps(self) -> dict[int, Step]:
-        """By period. A marker with no step, such as the one after the last `step()`, is left out."""
+        """By period. A marker with no step, as after the last `step()`, is left out."""
         markers: defaultdict[int, list[Step]] = defaultdict(list)
         for step in self._window.steps:
             markers[step.number].append(step)
@@ -179,7 +179,7 @@ class _Merger:
         for items in ours.values():
             items.sort(key=_start_of)
 
-        pairs = []
+        pairs: list[tuple[Recorded, Slice]] = []
         for key, items in ours.items():
             if key[0] is not None and len(items) == len(theirs[key]):
                 pairs += zip(items, theirs[key], strict=True)

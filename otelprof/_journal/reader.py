@@ -17,6 +17,8 @@ _TYPE_MASK = (1 << TYPE_BITS) - 1
 _EMPTY_HEAD = bytes(HEAD.size)
 _CHUNK_BYTES = 128 << 10
 _FAR_BYTES = _CHUNK_BYTES // 2
+_MAX_TAG = 1 << 16
+_FAR_NS = 30 * 86_400 * 10**9
 _decode = msgspec.msgpack.Decoder(Note).decode
 
 
@@ -24,6 +26,7 @@ class Position(Struct):
     # None until a segment is seen: a spool that was made again does not start at zero.
     segment: int | None = None
     offset: int = 0
+    last_ns: int = 0
 
 
 def _note_at(data: bytes, offset: int) -> tuple[Note, int] | None:
@@ -41,18 +44,23 @@ def _note_at(data: bytes, offset: int) -> tuple[Note, int] | None:
         return None
 
 
-def parse(data: bytes) -> tuple[list[Record], int]:
-    """The whole records at the start of `data`, and their length."""
+def parse(data: bytes, near_ns: int) -> tuple[list[Record], int]:
+    """The whole records at the start of `data`, and their length. `near_ns` is a time just before."""
     records: list[Record] = []
     offset, last, unpack = 0, len(data) - HEAD.size, HEAD.unpack_from
     while offset <= last:
         head = unpack(data, offset)
-        if BEGIN <= head[0] & _TYPE_MASK <= END and head[1] and head[2]:
+        if BEGIN <= head[0] & _TYPE_MASK <= END:
+            # A plain range has no checksum, so it has to be plausible.
+            if not (
+                head[0] < _MAX_TAG and head[1] and head[2] and abs(head[2] - near_ns) < _FAR_NS
+            ):
+                break
             records.append(head)
             offset += HEAD.size
         elif found := _note_at(data, offset):
             records.append((found[0], 0, head[2]))
-            offset = found[1]
+            offset, near_ns = found[1], head[2]
         else:
             break
     return records, offset
@@ -84,6 +92,8 @@ class JournalReader:
         """Some more records, or none once all are read. `job_ended` was known before this call."""
         before = self.position.segment, self.position.offset
         records = self._read(job_ended)
+        if records and records[-1][2]:
+            self.position.last_ns = records[-1][2]
         far = self.position.segment != before[0] or self.position.offset - before[1] > _FAR_BYTES
         self.behind = bool(records) and (job_ended or far)
         return records
@@ -141,7 +151,7 @@ class JournalReader:
             os.close(descriptor)
 
     def _take(self, segment: int, peek: bool = False) -> list[Record]:
-        records, length = parse(self._bytes(segment, _CHUNK_BYTES))
+        records, length = parse(self._bytes(segment, _CHUNK_BYTES), self.position.last_ns)
         if not peek:
             self.position.offset += length
         return records
@@ -151,13 +161,13 @@ class JournalReader:
         if not final and self._bytes(segment, HEAD.size) in (b"", _EMPTY_HEAD):
             return []
         data = self._bytes(segment, SEGMENT_BYTES)
-        records, length = parse(data)
+        records, length = parse(data, self.position.last_ns)
         if not records and data.strip(b"\0"):
             resume = _next_note(data)
             if resume is None and not final:
                 return []
             # Records are written in order, so with a later one seen, this one is as it will stay.
-            records, length = parse(self._bytes(segment, SEGMENT_BYTES))
+            records, length = parse(self._bytes(segment, SEGMENT_BYTES), self.position.last_ns)
             if not records:
                 length = resume or len(data)
                 records = [_damage(data[:length])]

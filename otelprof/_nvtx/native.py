@@ -59,7 +59,9 @@ def _of_library(name: str) -> Native:
 def _without_torch() -> Native | None:
     # A tool attaches through this variable. With none, loading a library would gain nothing.
     if os.environ.get("NVTX_INJECTION64_PATH"):
-        for load in (_of_package, *(functools.partial(_of_library, name) for name in _LIBRARIES)):
+        loaders: list[Callable[[], Native]] = [_of_package]
+        loaders += (functools.partial(_of_library, name) for name in _LIBRARIES)
+        for load in loaders:
             with contextlib.suppress(ImportError, OSError, AttributeError):
                 return load()
     return None

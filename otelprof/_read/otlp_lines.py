@@ -105,7 +105,7 @@ class OtlpLines:
         return [process for process in self._processes.values() if process.steps]
 
     def _add_resource(self, batch: ResourceSpans) -> int:
-        resource = plain_attributes(batch.resource and batch.resource.attributes)
+        resource = plain_attributes(batch.resource.attributes if batch.resource else None)
         count = 0
         for scope in batch.scope_spans or ():
             for span in scope.spans or ():

@@ -60,7 +60,8 @@ def as_xla(plain: Timeline, lanes: Lanes, path: Path) -> Timeline:
     for lane, place in lanes.places.items():
         found = _PLANE.search(lanes.process_names.get(place.pid, ""))
         plane = planes.setdefault(place.pid, _Plane(found[0] if found else "/host:CPU"))
-        ordered = sorted(events[lane][::-1], key=lambda event: (event.start_ns, -event.end_ns))
+        ordered = events[lane][::-1]
+        ordered.sort(key=lambda event: (event.start_ns, -event.end_ns))
         name = lanes.thread_names.get((place.pid, place.tid), "")
         plane.found.append(Line(whole(place.tid) or 0, name, ordered))
     host = _FILE.fullmatch(path.name)

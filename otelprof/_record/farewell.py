@@ -40,5 +40,5 @@ def report_books(status: Status) -> None:
             status.windows_lost
         )
         warn(f"of {books.recorded:,} spans, {counts}{windows}: {'; '.join(status.losses)}")
-    else:
+    elif status.done:
         log.info("otelprof: %d spans sent, %d folded into their parents", books.sent, books.folded)

@@ -34,7 +34,7 @@ class Group(NamedTuple):
 
 class _Agreement(Struct):
     nonce: str
-    run_id: str | None
+    run_id: str
     attempt: int
     made_at: float
 
@@ -57,19 +57,19 @@ os.register_at_fork(after_in_child=_process.reset)
 
 
 def _agree(group: Group, launch: Launch) -> _Agreement:
-    def propose(expected: str, attempt: int) -> tuple[str, _Agreement]:
-        mine = _Agreement(_process.nonce, launch.run_id, attempt, time.time())
+    def propose(expected: str, run_id: str, attempt: int) -> tuple[str, _Agreement]:
+        mine = _Agreement(_process.nonce, launch.run_id or run_id, attempt, time.time())
         stored = group.compare_set(_KEY, expected, msgspec.json.encode(mine).decode())
         return stored, msgspec.json.decode(stored, type=_Agreement)
 
-    stored, agreed = propose("", launch.attempt)
+    stored, agreed = propose("", _process.nonce, launch.attempt)
     if group.increment is None:
         return agreed
     # torchrun keeps its store over a restart, and counts restarts by node. So the stored value is
     # an earlier attempt's if this rank has used it before, or if it predates a restart seen here.
     used = group.increment(f"{_KEY}/{agreed.nonce}/{group.rank}") > 1
     if used or (launch.attempt > agreed.attempt and agreed.made_at < _process.started_at):
-        _, agreed = propose(stored, max(launch.attempt, agreed.attempt + 1))
+        _, agreed = propose(stored, agreed.run_id, max(launch.attempt, agreed.attempt + 1))
         group.increment(f"{_KEY}/{agreed.nonce}/{group.rank}")
     return agreed
 
@@ -105,8 +105,7 @@ def identify(settings: Settings, group: Group | None) -> Identified:
             source="group", rank=rank, world_size=world_size, local_rank=local_rank
         )
     if agreed := _process.agreement:
-        run_id = agreed.run_id or agreed.nonce
-        launch = launch._replace(run_id=run_id, attempt=agreed.attempt, nonce=agreed.nonce)
+        launch = launch._replace(run_id=agreed.run_id, attempt=agreed.attempt, nonce=agreed.nonce)
     named = settings.run_id or launch.run_id
     alone = launch.source is None or launch.world_size == 1
     identity = Identity(

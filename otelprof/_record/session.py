@@ -174,7 +174,8 @@ class Session:
                 self._windows.move_to(None)
                 # The framework's own pause is not time spent waiting for delivery.
                 deadline += (time.monotonic_ns() - ended_ns) / 1e9
-                self._explain_silence()
+                if not failed:
+                    self._explain_silence()
         finally:
             if recording is not None:
                 current.pop(recording.journal)

@@ -58,7 +58,7 @@ def run_page(judged: Judged, excerpts: Excerpts, runs: int) -> RunPage:
     steps = [step for key in keys for step in by_step[key]]
     # Start-up may be the only time that a phase such as compilation occurs.
     parts = main_parts(steps)
-    excess = {}
+    excess: dict[int, int] = {}
     for sets in peer_groups(run, steps):
         waits = waiting_parts(
             [ranks for ranks in sets if ranks[0].key not in verdict.evidence.excluded] or sets

@@ -63,7 +63,6 @@ class StepFinder:
         return init_and_tell
 
     def _around(self, step: Any, optimizer_at: int = 0) -> Any:
-        @functools.wraps(step)
         def step_and_tell(*args: Any, **kwargs: Any) -> Any:
             optimizer = args[optimizer_at] if len(args) > optimizer_at else kwargs.get("optimizer")
             _call(self._enter, optimizer)
@@ -77,7 +76,7 @@ class StepFinder:
 
         # torch.compile limits recompilation by code object, so wrappers must not share one.
         step_and_tell.__code__ = step_and_tell.__code__.replace()
-        return step_and_tell
+        return functools.wraps(step)(step_and_tell)
 
     def _made(self, optimizer: Any) -> None:
         with guard("noticing an optimizer"):

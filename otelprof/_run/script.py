@@ -93,7 +93,7 @@ def _become_main(argv: list[str], first_path: str | None) -> dict[str, Any]:
         main.__annotations__ = {}
     _replaced.append(sys.modules["__main__"])
     sys.modules["__main__"] = main
-    # `multiprocessing` notes the main module when it is imported, to unpickle its children's objects.
+    # `multiprocessing` notes the main module on import, to unpickle its children's objects.
     if "__mp_main__" in sys.modules:
         sys.modules["__mp_main__"] = main
     return vars(main)

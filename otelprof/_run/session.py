@@ -73,6 +73,6 @@ class LoopSession(Session):
         super()._begin(None if self.paused else number, ended_ns)
 
     def _explain_silence(self) -> None:
-        # The usual advice for no steps at all is to call `step()`, which is not the user's job here.
+        # The usual advice for no steps at all is to call `step()`, which here is our job.
         if self._steps_done:
             super()._explain_silence()

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import profiler, profiler_legacy
 
 from otelprof._guard import guard
+from otelprof._patching import Patches
 
-_Profiler = torch.autograd.profiler.profile
+_Profiler = profiler.profile
 
 _active: "weakref.WeakSet[Any]" = weakref.WeakSet()
 # While one of our windows is open: how to end it.
@@ -51,3 +53,15 @@ def watch_for_others() -> None:
         return leave(self, *args)
 
     _Profiler._prepare_trace, _Profiler.__exit__ = prepare_after_us, leave_and_forget
+    # These take torch's one profiler without preparing a trace.
+    for kind in (profiler.emit_nvtx, profiler.emit_itt, profiler_legacy.profile):
+        Patches().wrap(kind, "__enter__", _after_us)
+
+
+def _after_us(enter: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def enter_after_us(self: Any) -> Any:
+        if getattr(self, "enabled", True):
+            end_our_window()
+        return enter(self)
+
+    return enter_after_us

@@ -102,6 +102,7 @@ class profile(_profile.profile, torch.profiler.profile):  # type: ignore[misc]
         settings = {name: options.pop(name) for name in DEFINITIONS if name in options}
         # A handler of ours brings its settings, and has nothing left to do.
         settings = {**getattr(on_trace_ready, "otelprof_options", {}), **settings}
+        self._session = Session(schedule, settings, _surroundings, _TorchWindows(self))
         torch.profiler.profile.__init__(
             self,
             activities=_with_cuda(activities, use_cuda),
@@ -114,15 +115,15 @@ class profile(_profile.profile, torch.profiler.profile):  # type: ignore[misc]
             **options,
         )
         self.with_modules = bool(with_modules)
-        self._session = Session(schedule, settings, _surroundings, _TorchWindows(self))
+        self.step_num = self._session.settings.start_step
         if schedule is not None:
             self.schedule, self.record_steps = schedule, True
         allow_repeated_export()
         neighbours.watch_for_others()
 
     def __setattr__(self, name: str, value: object) -> None:
-        # torch's constructor sets these two, which our session owns.
-        if name != "current_action" and (name != "step_num" or hasattr(self, "_session")):
+        # torch's constructor sets this, which our session owns.
+        if name != "current_action":
             super().__setattr__(name, value)
 
     @property

@@ -1,7 +1,7 @@
 """Runs a pod's containers as plain processes, from the manifest's own commands and variables.
 
-Each has the manifest's user, groups and mounts, a read-only root, and processes of its own. All pods
-share one private network, in which each has a loopback address. It needs root.
+Each has the manifest's user, groups and mounts, a read-only root, and processes of its own. All
+pods share one private network, in which each has a loopback address. It needs root.
 """
 
 import ctypes

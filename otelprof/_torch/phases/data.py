@@ -58,7 +58,7 @@ def _measure(shapes: _Shapes, batch_size: int | None) -> tuple[tuple[str, ...], 
 
 
 class _Batches:
-    """What was loaded since the last step ended. A loop that numbers its steps loads between two."""
+    """What was loaded since the last step ended. With `step_range`, that is between steps."""
 
     def __init__(self) -> None:
         self._clear()

@@ -4,6 +4,7 @@ An event is recorded wherever the innermost phase changes, so the time from one 
 belongs to one phase, and nested phases need no subtraction.
 """
 
+import itertools
 import os
 import time
 from collections import deque
@@ -111,7 +112,7 @@ class DeviceClock:
         while self._unread and all(event.query() for event, _ in reversed(self._unread[0][1])):
             step, marks = self._unread.popleft()
             totals: dict[str, int] = {}
-            for (start, phase), (end, _) in zip(marks, marks[1:], strict=False):
+            for (start, phase), (end, _) in itertools.pairwise(marks):
                 if phase is not None:
                     name = names.PHASE_DEVICE_DURATION.format(phase)
                     totals[name] = totals.get(name, 0) + round(start.elapsed_time(end) * 1e6)

@@ -74,7 +74,7 @@ def _stand_in(patches: Patches, kind: Any) -> None:
 
 
 class _Scout:
-    """Watches one step with Python's profiling hook, to learn which modules are called outermost."""
+    """Watches one step with Python's profiling hook, to learn which modules are outermost."""
 
     def __init__(self, patches: Patches) -> None:
         self.wanted = False
@@ -102,8 +102,9 @@ class _Scout:
         if self._events_left < 0 or not self._patches.active:
             self.wanted = False
             sys.setprofile(None)
-        elif frame.f_code is _MODULE_CALL and event == "call" and thread.inside in _OUTERMOST:
-            if not in_autograd() and not compiler_is_watching():
+        elif frame.f_code is _MODULE_CALL and event == "call":
+            outermost = thread.inside in _OUTERMOST and not in_autograd()
+            if outermost and not compiler_is_watching():
                 self._adopt(frame.f_locals["self"])
 
     @uncompiled

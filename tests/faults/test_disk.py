@@ -1,0 +1,171 @@
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+
+from otelprof._spool import folder
+from otelprof._spool.documents import read_status
+from otelprof._spool.survey import prune_abandoned
+from tests.support.backends import eventually
+from tests.support.faulty_receiver import FaultyReceiver
+from tests.support.jobs import spool_root, spools
+from tests.support.spans import Spans, step_of
+from tests.support.steady import STEADY, finish, recorded, reported, send_leftovers
+
+UNSHIPPED = {"shipper": "external", "shutdown_timeout_s": 0}
+
+
+def on_small_disk(jobs, options, before, *arguments, **settings):
+    """The steady job, with its spools on a real file system in a mount namespace of its own."""
+    private = ["unshare", "--map-root-user", "--mount"]
+    mount = f'mount -t tmpfs -o {options} none "$OTELPROF_SPOOL_DIR"'
+    if not shutil.which("unshare") or subprocess.run([*private, "sh", "-c", mount]).returncode:
+        pytest.skip("this machine allows no mount namespace")
+    command = (sys.executable, jobs.write(STEADY), *arguments)
+    return jobs.command(
+        *private, "sh", "-c", f'{mount}; {before}; exec "$@"', "-", *command, **settings
+    )
+
+
+def test_a_disk_that_fills_costs_counted_spans_and_then_recovers(jobs, shipped, receiver):
+    job = on_small_disk(jobs, "size=3m", "true", 300, 500, 0.01, 0, 150)
+    job.wait_for("paused after 0")
+    filler = f"/proc/{job.process.pid}/root{spool_root()}/filler"
+    with pytest.raises(OSError, match="No space"), open(filler, "wb", buffering=0) as file:
+        while True:
+            file.write(bytes(4096))
+    job.shipper().suspend()
+    job.go_on()
+    job.wait_for("paused after 150")
+    os.unlink(filler)
+    job.shipper().resume()
+    time.sleep(0.6)
+    job.go_on()
+    finish(job)
+    spans = shipped()
+    assert "No space left" in job.err and {0, 299} <= spans.steps().keys()
+    assert reported(job, "sent") == len(spans) and reported(job, "dropped") > 0
+    # A lost step counts as one span, not two, and the step in which the loss began is cut short.
+    assert 0 <= recorded(300, 500) - len(spans) - reported(job, "dropped") <= 150
+
+
+def test_a_disk_with_room_for_one_segment_still_ships(jobs, shipped):
+    job = on_small_disk(jobs, "size=1100k", "true", 100, 500, 0.03)
+    finish(job)
+    spans = shipped()
+    assert {0, 99} <= spans.steps().keys() and reported(job, "sent") == len(spans)
+
+
+@pytest.mark.parametrize(
+    ("options", "before"),
+    [("ro", "true"), ("size=4k", 'head -c 4096 /dev/zero >"$OTELPROF_SPOOL_DIR/filler"')],
+    ids=["read-only", "full"],
+)
+def test_with_no_room_for_a_spool_the_job_runs_unrecorded(jobs, shipped, options, before):
+    job = on_small_disk(jobs, options, before, 5, 5, 0)
+    finish(job)
+    (warning,) = job.warnings
+    assert "nothing is recorded" in warning and shipped() == []
+
+
+def test_a_spool_deleted_mid_run_is_made_again(jobs, shipped, receiver):
+    job = jobs.python(STEADY, 20, 5, 0, 9)
+    receiver.wait_for(lambda spans: len(spans) == recorded(10, 5))
+    shutil.rmtree(spool_root(), ignore_errors=True)
+    job.wait_for("was deleted")
+    eventually(lambda: spools() and read_status(spools()[0]).step == 10)
+    job.go_on()
+    finish(job)
+    assert len(shipped()) == recorded(20, 5) and spools() == []
+
+
+def test_at_the_cap_operators_go_before_steps(jobs):
+    source = """
+        import torch, otelprof, otelprof.torch, time
+        x = torch.ones(2)
+        with otelprof.torch.profile(schedule=otelprof.schedule(wait=0, warmup=0, active=1, repeat=16)) as p:
+            for _ in range(16):
+                with otelprof.range("outer"), torch.profiler.record_function("inner"):
+                    for _ in range(2000):
+                        x.sin()
+                p.step()
+            print("paused")
+            input()
+    """
+    with FaultyReceiver("http") as faulty:
+        faulty.stop()
+        cap = 6 << 20
+        settings = {"max_spool_bytes": cap, "shutdown_timeout_s": 120, "phases": False}
+        job = jobs.python(source, endpoint=faulty.endpoint, **settings)
+        job.wait_for("paused")
+        (spool,) = spools()
+        eventually(lambda: not folder.file_sizes(spool, folder.WINDOW_PREFIX))
+        assert sum(folder.file_sizes(spool).values()) <= cap
+        faulty.start()
+        job.go_on()
+        job.finish()
+    spans = Spans(faulty.spans()).sound()
+    assert spans.steps_with("outer") == list(range(16))
+    assert 15 in spans.steps_with("aten::sin") and len(spans.named("aten::sin")) < 16 * 2000
+    assert reported(job, "sent") == len(spans) and "max_spool_bytes" in job.err
+
+
+def test_at_the_cap_the_oldest_steps_go_and_are_counted(jobs):
+    with FaultyReceiver("http") as faulty:
+        faulty.stop()
+        settings = {"max_spool_bytes": 5 << 20, "shutdown_timeout_s": 120}
+        job = jobs.python(STEADY, 60, 500, 0.02, 59, endpoint=faulty.endpoint, **settings)
+        job.wait_for("paused")
+        eventually(lambda: read_status(spools()[0]).books.dropped)
+        faulty.start()
+        job.go_on()
+        finish(job)
+    spans = Spans(faulty.spans()).sound()
+    assert 59 in spans.steps() and len(spans) + reported(job, "dropped") == recorded(60, 500)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_torn_records_cost_only_their_neighbours(jobs, receiver, seed):
+    finish(jobs.python(STEADY, 100, 20, 0, **UNSHIPPED))
+    chance, segment = random.Random(seed), spools()[0] / folder.segment_name(0)
+    data = bytearray(segment.read_bytes())
+    at = chance.randrange(10_000, len(data.rstrip(b"\0")) - 10_000)
+    data[at : at + 100] = chance.randbytes(100) if seed else bytes(100)
+    segment.write_bytes(data)
+    job = jobs.otelprof("send", *spools(), "--endpoint", receiver.http_endpoint).finish()
+    spans = Spans(receiver.spans()).sound()
+    assert len(spans.steps()) >= 97 and "dropped" in job.out
+    assert {step_of(span) for span in spans} <= {None, *range(100)}
+    assert max(span.end_ns for span in spans) <= time.time_ns()
+
+
+def test_a_newer_format_is_refused_and_left_alone(jobs, receiver):
+    finish(jobs.python(STEADY, 2, 2, 0, **UNSHIPPED))
+    (spool,) = spools()
+    manifest = spool / folder.MANIFEST
+    original = manifest.read_text()
+    manifest.write_text(json.dumps(json.loads(original) | {"version": 2}))
+    job = jobs.otelprof("send", spool, "--endpoint", receiver.http_endpoint).finish(2)
+    assert "format version 2" in job.err and "Upgrade" in job.err
+    assert prune_abandoned(spool_root(), 0) == []
+    manifest.write_text(original)
+    send_leftovers(jobs, receiver)
+    assert len(receiver.spans()) == recorded(2, 2)
+
+
+def test_abandoned_spools_are_bounded_by_size_and_age(jobs):
+    for _ in range(3):
+        finish(jobs.python(STEADY, 1, 1, 0, **UNSHIPPED))
+    old, older, oldest = spools()
+    for days, spool in ((1, old), (2, older), (8, oldest)):
+        os.utime(spool, (time.time() - days * 86_400,) * 2)
+    job = jobs.python(STEADY, 1, 1, 0, 0, **UNSHIPPED)
+    job.wait_for("removed 1 abandoned spool")
+    assert not oldest.exists()
+    assert [spool.path for spool in prune_abandoned(spool_root(), 3 << 19)] == [older]
+    assert len(spools()) == 2

@@ -1,0 +1,258 @@
+import gc
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import otelprof
+import otelprof.torch
+
+MS = 1_000_000
+
+
+def phases_of(step):
+    return {
+        name.split(".")[2]: value
+        for name, value in step.attributes.items()
+        if name.startswith("otelprof.phase.") and name.endswith(".duration_ns")
+    }
+
+
+class Slow(torch.utils.data.Dataset):
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        return torch.full((8,), float(index)), torch.zeros(1)
+
+
+class Sleepy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        time.sleep(0.02)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        time.sleep(0.06)
+        return gradient
+
+
+class Net(nn.Sequential):
+    def forward(self, x):
+        return Sleepy.apply(super().forward(x))
+
+
+def train(prof, path):
+    torch.manual_seed(0)
+    model = Net(nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 1))
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    for x, y in torch.utils.data.DataLoader(Slow(), batch_size=4, shuffle=True):
+        (model(x) - y).square().mean().backward()
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        gc.collect()
+        torch.save(model.state_dict(), path)
+        if prof is not None:
+            prof.step()
+    return [parameter.tolist() for parameter in model.parameters()]
+
+
+def hooked():
+    record = torch.profiler.record_function
+    return (
+        dict(vars(nn.Module)),
+        dict(vars(record)),
+        dict(vars(torch.distributed.ProcessGroup)),
+        dict(vars(torch.utils.data.dataloader._BaseDataLoaderIter)),
+        torch.autograd._engine_run_backward,
+        torch.serialization._open_zipfile_writer,
+        list(gc.callbacks),
+    )
+
+
+@pytest.mark.parametrize("profile", [otelprof.profile, otelprof.torch.profile])
+def test_each_step_shows_its_phases_and_nothing_changes(shipped, said, tmp_path, profile):
+    expected, before = train(None, tmp_path / "model"), hooked()
+    with profile() as prof:
+        assert train(prof, tmp_path / "model") == expected
+    assert hooked() == before and said() == []
+    spans = shipped()
+    assert list(spans.steps()) == spans.steps_with("phase: forward") == [0, 1, 2]
+    for step in spans.steps().values():
+        phases = phases_of(step)
+        assert phases.keys() == {"data", "forward", "backward", "optimizer", "gc", "checkpoint"}
+        assert phases["data"] >= 39 * MS and phases["forward"] >= 19 * MS
+        assert phases["backward"] >= 59 * MS
+        assert sum(phases.values()) <= step.end_ns - step.start_ns + MS
+        assert step.attributes["otelprof.batch.shapes"] == ["[4,8]", "[4,1]"]
+        assert step.attributes["otelprof.samples"] == 4
+
+
+def test_phases_can_be_turned_off(shipped, tmp_path):
+    with otelprof.profile(phases=False) as prof:
+        train(prof, tmp_path / "model")
+    assert {span.name for span in shipped()} == {"step", "rank 0"}
+
+
+@pytest.mark.parametrize("how", ["function", "method"])
+def test_compilation_is_a_phase_and_we_cause_none(jobs, shipped, how):
+    source = """
+        import sys, torch, otelprof
+        graphs = []
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return graph.forward
+        class Net(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(4, 4)
+            def forward(self, x):
+                return self.layer(x).relu()
+        model = Net()
+        options = dict(backend=backend, fullgraph=True, dynamic=False)
+        if sys.argv[1] == "method":
+            model.compile(**options)
+        else:
+            model = torch.compile(model, **options)
+        with otelprof.profile() as prof:
+            for size in (2, 2, 2, 2, 3, 3, 3):
+                model(torch.ones(size, 4)).sum().backward()
+                prof.step()
+        model(torch.ones(2, 4))
+        print(len(graphs))
+    """
+    assert jobs.python(source, how).finish().out == "2\n"
+    spans = shipped()
+    compiles = spans.of_kind("compile")
+    assert [span.attributes["otelprof.step"] for span in compiles] == [0, 4]
+    assert [span.attributes["otelprof.compile.recompiled"] for span in compiles] == [False, True]
+    assert {3, 6} <= set(spans.steps_with("phase: forward"))
+
+
+DISTRIBUTED = """
+    import sys, time, torch, torch.distributed as dist, otelprof
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+
+    def train(wrap, prof):
+        torch.manual_seed(0)
+        model = wrap(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 1)))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(3):
+            time.sleep(0.3 * rank * bool(prof))
+            loss = model(torch.ones(4, 8) * (rank + 1)).sum()
+            loss.backward()
+            optimizer.step()
+            if prof:
+                prof.step()
+        return loss.item()
+
+    def sharded(model):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+        return fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+
+    wraps = (torch.nn.parallel.DistributedDataParallel, sharded)
+    expected = [train(wrap, None) for wrap in wraps]
+    with otelprof.profile() as prof:
+        assert [train(wrap, prof) for wrap in wraps] == expected
+        time.sleep(0.3 * rank)
+        total = torch.ones(5)
+        dist.all_reduce(total)
+        dist.broadcast(total, 0, async_op=True).wait()
+        dist.barrier()
+        prof.step()
+    assert total.tolist() == [2] * 5
+    dist.destroy_process_group()
+"""
+
+
+def test_the_wait_for_a_late_rank_is_time_in_collectives(jobs, shipped):
+    assert jobs.torchrun(2, jobs.write(DISTRIBUTED)).finish().warnings == []
+    spans = shipped()
+    for step in (2, 5, 6):  # DDP, FSDP and direct calls
+        early, late = (phases_of(spans.steps(rank)[step])["collective"] for rank in range(2))
+        assert early > late + 100 * MS, step
+    direct = [s for s in spans.named("collective: allreduce") if s.attributes["otelprof.step"] == 6]
+    assert [span.attributes["otelprof.collective.bytes"] for span in direct] == [20, 20]
+    assert direct[0].attributes["otelprof.collective.group_size"] == 2
+
+
+class FakeCuda:
+    """A device whose events finish when the test says so, and that may never be waited for."""
+
+    def __init__(self, monkeypatch):
+        self.now_ms, self.done_ms, self.made, self.capturing = 0, 0, 0, False
+        device = self
+
+        class Event:
+            def __init__(self, enable_timing):
+                device.made += 1
+
+            def record(self, stream):
+                assert not device.capturing
+                self.at_ms = device.now_ms
+
+            def query(self):
+                assert not device.capturing
+                return self.at_ms <= device.done_ms
+
+            def elapsed_time(self, end):
+                assert end.query()
+                return end.at_ms - self.at_ms
+
+        stats = {"all": {"current": 5, "peak": 9}}
+        for name, value in {
+            "Event": Event,
+            "current_device": lambda: 0,
+            "current_stream": lambda device=None: "stream",
+            "is_current_stream_capturing": lambda: self.capturing,
+            "memory_stats_as_nested_dict": lambda device: dict.fromkeys(
+                ("allocated_bytes", "reserved_bytes"), stats
+            ),
+        }.items():
+            monkeypatch.setattr(torch.cuda, name, value)
+        monkeypatch.setattr("otelprof._torch.phases.device._used_devices", lambda: [0])
+
+
+def test_device_times_are_read_late_from_pooled_events(shipped, receiver, monkeypatch):
+    cuda = FakeCuda(monkeypatch)
+
+    class Busy(nn.Module):
+        def forward(self, milliseconds):
+            cuda.now_ms += milliseconds
+
+    with otelprof.profile() as prof:
+        for step in range(40):
+            cuda.capturing = step == 20
+            cuda.done_ms = cuda.now_ms - 1
+            Busy()(step + 1)
+            cuda.capturing = False
+            prof.step()
+        cuda.done_ms = cuda.now_ms
+    steps = shipped().steps()
+    times = {
+        n: span.attributes.get("otelprof.phase.forward.device_ns") for n, span in steps.items()
+    }
+    assert times == {n: None if n == 20 else (n + 1) * MS for n in range(40)}
+    assert cuda.made <= 8
+    assert any(point.attributes.get("otelprof.device") == "cuda:0" for point in receiver.metrics())
+
+
+@pytest.mark.gpu
+def test_phases_on_a_real_device_survive_graph_capture(shipped):
+    model, x = nn.Linear(2048, 2048).cuda(), torch.ones(2048, 2048, device="cuda")
+    with otelprof.profile() as prof, torch.no_grad():
+        for _ in range(3):
+            model(x)
+            prof.step()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = model(x)
+        graph.replay()
+        assert torch.equal(y, model(x))
+    assert shipped().steps()[1].attributes["otelprof.phase.forward.device_ns"] > 0
