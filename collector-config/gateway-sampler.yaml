@@ -19,8 +19,8 @@ processors:
         type: string_attribute
         string_attribute: {key: otelprof.reason, values: [".+"], enabled_regex_matching: true}
       - name: first-group # so every window has a trace, and a job of up to 16 ranks loses none
-        type: numeric_attribute
-        numeric_attribute: {key: otelprof.rank, min_value: -1, max_value: 0}
+        type: ottl_condition # numeric_attribute reads a bound of 0 as no bound
+        ottl_condition: {error_mode: silent, span: ['span.attributes["otelprof.rank"] == 0']}
       - name: a-share-of-the-rest
         type: probabilistic
         probabilistic:

@@ -279,10 +279,9 @@ def value_of(raw: Raw) -> Any:
     """A field's value. One that Python cannot hold, such as 1e999, comes back as its text."""
     try:
         return msgspec.json.decode(raw)
-    except UnicodeError:
-        return value_of(Raw(bytes(raw).decode(errors="replace")))
     except FAULTS:
-        return bytes(raw).decode(errors="replace")
+        text = bytes(raw).decode(errors="replace")
+        return text if (mended := text.encode()) == bytes(raw) else value_of(Raw(mended))
 
 
 def text_of(raw: Raw) -> str:

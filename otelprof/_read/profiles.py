@@ -26,7 +26,6 @@ _FOREIGN = {
     rb"(?s:.{257})ustar": "it is a tar archive; unpack it first",
     rb"BZh|\xfd7zXZ|\x04\x22\x4d\x18": "only gzip and zstd compression are read; unpack it first",
     rb"\x1f\x8b|\x28\xb5\x2f\xfd": "it is compressed twice; unpack it once first",
-    rb"\xff\xfe|\xfe\xff": "it is UTF-16 text; convert it to UTF-8 first",
     rb"version https://git-lfs": "it is a Git LFS pointer; fetch the file with `git lfs pull`",
     rb"\x80[\x02-\x05]": "it is a Python pickle, which is never loaded",
     rb'(?:\[\s*|\{\s*"\w*"\s*:\s*){64}': "it is JSON nested past the limit, with no trace events",

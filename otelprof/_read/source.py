@@ -1,5 +1,6 @@
 """A profile's bytes, decompressed, within the limits that every reader shares."""
 
+import codecs
 import gzip
 import os
 import stat
@@ -43,9 +44,20 @@ class Source:
             self._stream = zstd.ZstdFile(file)
             self._faults = (zstd.ZstdError,)
         self.compressed = self._stream is not file
+        self._held = self._decompress(2)
+        self._utf16 = None
+        if self._held in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            self._utf16 = codecs.getincrementaldecoder("utf-16")("replace")
+            self._held = self._utf16.decode(self._held).encode()
 
     def read(self, size: int) -> bytes:
-        """`size` bytes, or fewer at the end."""
+        """`size` bytes, or fewer at the end. Text that Windows saved as UTF-16 comes as UTF-8."""
+        while len(self._held) < size and (more := self._decompress(size - len(self._held))):
+            self._held += self._utf16.decode(more).encode() if self._utf16 else more
+        taken, self._held = self._held[:size], self._held[size:]
+        return taken
+
+    def _decompress(self, size: int) -> bytes:
         parts = []
         try:
             # Unlike `read`, `read1` does not throw away what came before a fault.

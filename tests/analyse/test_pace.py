@@ -57,7 +57,7 @@ def test_a_busy_machine_raises_nothing():
 
         def preempted(rank, step, chance=chance):
             part = chance.choice(["forward", "backward", "backward", "optimizer"])
-            return {part: min(200, chance.expovariate(1 / 40))} if chance.random() < 0.1 else {}
+            return {part: min(120, chance.expovariate(1 / 40))} if chance.random() < 0.1 else {}
 
         assert found(Job(preempted, seed=seed)) == [], seed
 

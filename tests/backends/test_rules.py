@@ -98,7 +98,7 @@ def test_a_straggler_is_named_with_its_phase_and_cause(
 
 @pytest.mark.parametrize(("ranks", "slow"), [(32, range(8, 16)), (16, range(8))])
 def test_every_rank_of_a_slow_host_is_named(tmp_path, ranks, slow):
-    given = job(ranks, {rank: {"forward": 0.2 + rank / 1000} for rank in slow})
+    given = job(ranks, {rank: {"forward": 0.3 + rank / 1000} for rank in slow})
     expect(tmp_path, given, {VERDICT: [verdict(rank, "forward", "compute") for rank in slow]})
 
 

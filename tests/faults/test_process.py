@@ -92,11 +92,15 @@ def test_an_elastic_restart_is_a_new_attempt(jobs, shipped):
     source = """
         import os, time, torch.distributed as dist, otelprof
         rank, attempt = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-        dist.init_process_group("gloo")
+        # The real store, which outlasts the restart. gloo would trip over its own stale keys there.
+        import torch.testing._internal.distributed.fake_pg
+        store, _, _ = next(dist.rendezvous("env://"))
+        dist.init_process_group("fake", store=store, rank=rank, world_size=2)
         with otelprof.profile() as prof:
             prof.step()
-            dist.barrier()
             with otelprof.range("second"):
+                store.set(f"here/{attempt}/{rank}", "")
+                store.wait([f"here/{attempt}/{1 - rank}"])
                 if attempt == 0:
                     os._exit(1) if rank else time.sleep(600)  # torchrun sends SIGTERM.
             prof.step()

@@ -1,0 +1,106 @@
+"""A job, `otelprof watch` and the Collector's sidecar configuration, into Jaeger and Prometheus."""
+
+import json
+import re
+
+from otelprof._analyse.totals import DeviceTotals
+from otelprof._destination import resolve_destination
+from otelprof._identity import Identity
+from otelprof._settings import Settings
+from otelprof._ship.metrics import MetricsHub
+from tests.support.backends import ROOT, eventually, load_yaml, sidecar, tags
+from tests.support.jobs import spool_root
+from tests.support.steady import STEADY, finish, recorded
+
+
+def dashboard_queries(node):
+    if isinstance(node, dict):
+        yield from (node["expr"],) if "expr" in node else ()
+        node = list(node.values())
+    for child in node if isinstance(node, list) else ():
+        yield from dashboard_queries(child)
+
+
+def rules_of(name):
+    groups = load_yaml(ROOT / "deploy/prometheus" / name)["groups"]
+    return [rule["expr"] for group in groups for rule in group["rules"]]
+
+
+def test_every_query_has_data(jobs, jaeger, prometheus, tmp_path):
+    with sidecar(tmp_path / "sidecar", jaeger.grpc_endpoint, prometheus.otlp_endpoint) as collector:
+        flags = ("--endpoint", collector.grpc_endpoint)
+        watcher = jobs.otelprof("watch", spool_root(), *flags, OTEL_METRIC_EXPORT_INTERVAL=1000)
+        settings = {"shipper": "external", "service_name": "troubled", "run_id": "troubled"}
+        script = ROOT / "tests/backends/jobs/troubled.py"
+        job = jobs.torchrun(2, script, tmp_path / "go on", shutdown_timeout_s=120, **settings)
+
+        mine = '{otelprof_run_id="troubled"}'
+        eventually(
+            lambda: prometheus.by_rank(f"otelprof_stalled{mine} > 0"), lambda r: len(r) == 2, 300
+        )
+        ((verdict, _),) = eventually(
+            lambda: prometheus.query(f"rank_phase_cause:otelprof_straggler:ratio5m{mine}")
+        )
+        assert (verdict["otelprof_rank"], verdict["cause"]) == ("1", "data")
+        record_a_device(collector.grpc_endpoint)
+
+        dashboard = json.loads((ROOT / "deploy/grafana/dashboards/otelprof.json").read_text())
+        variables = {"job": "troubled", "run": "troubled", "rank": ".*", "role": ".*"}
+        variables |= dict.fromkeys(("__rate_interval", "__range", "__interval"), "5m")
+        queries = [
+            re.sub(r"\$\{?(\w+)(?::\w+)?\}?", lambda found: variables[found[1]], query)
+            for query in dashboard_queries(dashboard)
+        ]
+        queries += rules_of("recording-rules.yaml")
+        # Two alerts are about losses and a backlog, which this job does not have.
+        queries += [
+            re.sub(r"> \d+\s*$", ">= 0", query) if re.search("spans_total|spool", query) else query
+            for query in rules_of("alerts.yaml")
+        ]
+        assert len(queries) > 30
+        eventually(
+            lambda: [q for q in queries if not prometheus.query(q)], lambda empty: not empty, 60
+        )
+
+        (tmp_path / "go on").touch()
+        job.finish()
+        watcher.process.terminate()
+        watcher.finish()
+        assert prometheus.by_rank(f"otelprof_steps_total{mine}") == {0: 81, 1: 81}
+        traces = eventually(
+            lambda: jaeger.traces("troubled", operation="step"), lambda t: len(t) == 2
+        )
+    for trace in traces:
+        assert {"rank 0", "rank 1", "aten::linear"} <= {s["operationName"] for s in trace["spans"]}
+    assert jaeger.traces("troubled", operation="stall", tags={"error": "true"})
+    found = prometheus.api("query_exemplars", query=f"otelprof_step_duration_seconds_bucket{mine}")
+    exemplars = {
+        exemplar["labels"]["trace_id"] for series in found for exemplar in series["exemplars"]
+    }
+    assert exemplars and all(map(jaeger.trace, exemplars))
+
+
+def record_a_device(endpoint):
+    """A CPU has no kernels, so one rank's window is given a device's totals."""
+    hub = MetricsHub(resolve_destination(Settings(endpoint=endpoint), "metrics"))
+    job = hub.job(Identity(run_id="troubled", rank=2), (("service.name", "troubled"),))
+    job.record_window([DeviceTotals(busy_ns=9, idle_ns=1, compute_ns=7, communication_ns=3)])
+    hub.close(60)
+
+
+def test_killing_the_collector_loses_no_span(jobs, jaeger, prometheus, tmp_path):
+    def arrived():
+        spans = (span for trace in jaeger.traces("survivor") for span in trace["spans"])
+        return {(span["traceID"], span["spanID"]): tags(span) for span in spans}
+
+    with sidecar(tmp_path / "sidecar", jaeger.grpc_endpoint, prometheus.otlp_endpoint) as collector:
+        settings = {"service_name": "survivor", "shutdown_timeout_s": 120}
+        job = jobs.python(STEADY, 600, 20, 0.02, endpoint=collector.grpc_endpoint, **settings)
+        for _ in range(2):
+            eventually(
+                lambda: collector.own_metric("receiver_accepted_spans") or "result" in job.out
+            )
+            collector.kill()
+            collector.start()
+        finish(job)
+        eventually(lambda: len(arrived()), lambda count: count == recorded(600, 20))
