@@ -27,9 +27,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(language):
-    for page in PAGES:
-        found = re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
-        yield from (pytest.param(text, id=f"{page.name}-{n}") for n, text in enumerate(found))
+    fenced = re.compile(rf"^```{language}\n(.*?)^```", re.M | re.S)
+    return [
+        pytest.param(text, id=f"{page.name}-{number}")
+        for page in PAGES
+        for number, text in enumerate(fenced.findall(page.read_text()))
+    ]
 
 
 def test_every_example_is_listed():

@@ -1,0 +1,38 @@
+"""Training steps to measure against. Each function returns one that does a step."""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+
+
+def _training(model, batches, loss_of) -> Callable[[], None]:
+    torch.set_num_threads(1)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+
+    class Endless(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return itertools.repeat(batches)
+
+    loader = iter(torch.utils.data.DataLoader(Endless(), batch_size=None))
+
+    def step() -> None:
+        loss_of(next(loader)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def small_transformer() -> Callable[[], None]:
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 6)
+    return _training(model, torch.randn(2, 16, 64), lambda x: model(x).square().mean())
+
+
+def distilgpt2() -> Callable[[], None]:
+    """Downloads the model's weights on first use."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+    return _training(model, torch.randint(50_000, (1, 32)), lambda x: model(x, labels=x).loss)
