@@ -34,8 +34,8 @@ def measure() -> list[Result]:
     ours = 'otelprof.range("work")'
     idle, nothing = best_us(ours, "contextlib.nullcontext()")
     (theirs,) = best_us('profiler.record_function("work")')
-    never = otelprof.schedule(wait=10**9, warmup=0, active=1)
-    with surroundings(), otelprof.profile(schedule=never) as prof:
+    once = otelprof.schedule(wait=0, warmup=0, active=1, repeat=1)
+    with surroundings(), otelprof.profile(schedule=once) as prof:
         prof.step()
         recording, sdk = best_us(ours, 'tracer.start_as_current_span("work")')
     return [

@@ -16,7 +16,8 @@ _TORCH_JOB = """
 import sys, time, torch, otelprof, otelprof.torch
 steps, wait, rate = map(int, sys.argv[1:])
 x, began = torch.ones(2), time.monotonic()
-with otelprof.torch.profile(schedule=otelprof.schedule(wait=wait, warmup=1, active=2), record_shapes=True) as prof:
+plan = otelprof.schedule(wait=wait, warmup=1, active=2)
+with otelprof.torch.profile(schedule=plan, record_shapes=True) as prof:
     for step in range(steps):
         with otelprof.range("work"):
             for _ in range(1000 if prof.current_action.value else 0):

@@ -78,7 +78,7 @@ def measure_model(name: str, step, rounds: int) -> list[Result]:
 def measure() -> list[Result]:
     return [
         *measure_model("small transformer", models.small_transformer(), 15),
-        *measure_model("distilgpt2", models.distilgpt2(), 5),
+        *measure_model("distilgpt2", models.distilgpt2(), 15),
     ]
 
 

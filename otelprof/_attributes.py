@@ -20,7 +20,9 @@ def _define(name: str, on: str, meaning: str) -> str:
 RUN_ID = _define(
     "otelprof.run.id", "resource, data points", "The user's run id, else the launcher's."
 )
-RUN_ATTEMPT = _define("otelprof.run.attempt", "resource", "How often the run has been restarted.")
+RUN_ATTEMPT = _define(
+    "otelprof.run.attempt", "resource, data points", "How often the run has been restarted."
+)
 LOCAL_RANK = _define("otelprof.local_rank", "resource", "The rank within its node.")
 WORLD_SIZE = _define("otelprof.world_size", "resource", "The number of ranks.")
 ROLE = _define("otelprof.role", "resource, data points", "Ranks are compared within a role.")

@@ -9,13 +9,13 @@ import click
 
 from otelprof._cli.options import DELIVERY, given, setting_options
 from otelprof._cli.send_output import Terminal, summary, warnings
+from otelprof._cli.sending import Sending
 from otelprof._destination import resolve_destination
 from otelprof._errors import UsageError
 from otelprof._read.discover import Found, find_profiles
 from otelprof._settings import Settings, resolve_settings
 from otelprof._ship.courier import Courier, open_courier, open_file_courier
 from otelprof._ship.patience import Patience
-from otelprof._ship.sending import Sending
 
 
 @click.command("send")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from otelprof._ship.sending import Account, Trace
+from otelprof._cli.sending import Account, Trace
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -45,7 +45,7 @@ def _note_at(data: bytes, offset: int) -> tuple[Note, int] | None:
 
 
 def parse(data: bytes, near_ns: int) -> tuple[list[Record], int]:
-    """The whole records at the start of `data`, and their length. `near_ns` is a time just before."""
+    """The whole records at the start of `data`, and their length. `near_ns` came just before."""
     records: list[Record] = []
     offset, last, unpack = 0, len(data) - HEAD.size, HEAD.unpack_from
     while offset <= last:

@@ -12,6 +12,11 @@ def compiling() -> bool:
     return sys.modules["torch"].compiler.is_dynamo_compiling()  # type: ignore[no-any-return]
 
 
+def quickest_compiling() -> Callable[[], bool]:
+    """For the hot path: torch's own function where that is loaded, which saves a call."""
+    return getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", compiling)
+
+
 def _needs_one_graph() -> bool:
     try:
         translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator

@@ -1,9 +1,11 @@
 """What is recording in this process right now."""
 
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from otelprof._record import journal as journals
+from otelprof._record.compiling import compiling, quickest_compiling
 from otelprof._record.journal import Journal
 
 if TYPE_CHECKING:
@@ -12,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Current:
-    __slots__ = ("bridge", "journal", "session", "shadowed")
+    __slots__ = ("bridge", "compiling", "journal", "session", "shadowed")
 
     def __init__(self) -> None:
         self.clear()
@@ -20,12 +22,14 @@ class Current:
     def clear(self) -> None:
         self.journal: Journal | None = None
         self.session: Session | None = None
+        self.compiling: Callable[[], bool] = compiling
         # Set while a framework's profiler records.
         self.bridge: Bridge | None = None
         # Profilers nest: the newest takes the ranges, and hands them back when it stops.
         self.shadowed: list[tuple[Journal, Session | None]] = []
 
     def push(self, journal: Journal, session: "Session | None") -> None:
+        self.compiling = quickest_compiling()
         with journals.lock:
             if self.journal is not None:
                 self.shadowed.append((self.journal, self.session))

@@ -41,7 +41,7 @@ class Range:
 
     def __enter__(self) -> None:
         journal = current.journal
-        if journal is None or compiling():
+        if journal is None or current.compiling():
             return
         if current.bridge is None and self._begin and _get_running_loop() is None:
             try:
@@ -58,7 +58,7 @@ class Range:
         traceback: TracebackType | None,
     ) -> None:
         journal = current.journal
-        if journal is None or compiling():
+        if journal is None or current.compiling():
             return
         if kind is None and current.bridge is None and self._end and _get_running_loop() is None:
             try:

@@ -1,7 +1,9 @@
 """collector-config/ and deploy/, before the real tools that read them."""
 
 import json
+import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,7 @@ import yaml
 
 from otelprof._version import __version__
 from tests.support import kubernetes
-from tests.support.backends import ROOT, load_yaml, output_of, program
+from tests.support.backends import ROOT, free_port, load_yaml, output_of, program
 
 CONFIGS = ROOT / "collector-config"
 MANIFEST = load_yaml(CONFIGS / "distribution/manifest.yaml")
@@ -115,3 +117,26 @@ def test_the_api_server_admits_the_manifests_as_restricted(api, folder):
     del spec["securityContext"]
     (objection,) = api.create({**pod, "metadata": {"name": "loose"}}, namespace)
     assert "violates PodSecurity" in objection
+
+
+def test_the_slurm_script_on_one_node(jobs, shipped, tmp_path):
+    for name, body in (("srun", 'exec "$@"'), ("scontrol", "echo 127.0.0.1")):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    slurm = {"JOB_NAME": "train", "JOB_ID": 77, "JOB_NODELIST": "n", "NNODES": 1, "NODEID": 0}
+    job = jobs.command(
+        "bash",
+        ROOT / "deploy/slurm/train.sbatch",
+        ROOT / "examples/unmodified.py",
+        PATH=f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}",
+        TMPDIR=tmp_path,
+        RANKS_PER_NODE=2,
+        FIRST_NODE_PORT=free_port(),
+        GLOO_SOCKET_IFNAME="lo",
+        OTEL_EXPORTER_OTLP_ENDPOINT=os.environ["OTELPROF_ENDPOINT"],
+        **{f"SLURM_{name}": value for name, value in slurm.items()},
+    )
+    assert "unsent" not in job.finish().err.lower()
+    spans = shipped()
+    assert list(spans.steps(0)) == list(spans.steps(1)) == [5, 6]
+    assert {span.resource["otelprof.run.id"] for span in spans} == {"77"}

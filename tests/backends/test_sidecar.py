@@ -72,7 +72,14 @@ def test_every_query_has_data(jobs, jaeger, prometheus, tmp_path):
         )
     for trace in traces:
         assert {"rank 0", "rank 1", "aten::linear"} <= {s["operationName"] for s in trace["spans"]}
-    assert jaeger.traces("troubled", operation="stall", tags={"error": "true"})
+    for search in (
+        {"operation": "stall"},
+        {"operation": "step", "tags": {"otelprof.run.id": "troubled"}},
+        {"operation": "phase: data", "minDuration": "50ms"},
+        {"tags": {"otelprof.kind": "rank"}, "minDuration": "2s"},
+        {"tags": {"otelprof.reason": "non_finite"}},
+    ):
+        assert jaeger.traces("troubled", **search), search
     found = prometheus.api("query_exemplars", query=f"otelprof_step_duration_seconds_bucket{mine}")
     exemplars = {
         exemplar["labels"]["trace_id"] for series in found for exemplar in series["exemplars"]

@@ -88,7 +88,8 @@ def test_at_the_cap_operators_go_before_steps(jobs):
     source = """
         import torch, otelprof, otelprof.torch, time
         x = torch.ones(2)
-        with otelprof.torch.profile(schedule=otelprof.schedule(wait=0, warmup=0, active=1, repeat=16)) as p:
+        plan = otelprof.schedule(wait=0, warmup=0, active=1, repeat=16)
+        with otelprof.torch.profile(schedule=plan) as p:
             for _ in range(16):
                 with otelprof.range("outer"), torch.profiler.record_function("inner"):
                     for _ in range(2000):

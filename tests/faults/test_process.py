@@ -74,7 +74,8 @@ def test_loader_workers_and_ranges_inside_them(jobs, shipped, method):
                     otelprof.mark("m")
                     return index
         if __name__ == "__main__":
-            loader = torch.utils.data.DataLoader(Data(), 2, num_workers=2, multiprocessing_context=sys.argv[1])
+            torch.multiprocessing.set_start_method(sys.argv[1])
+            loader = torch.utils.data.DataLoader(Data(), 2, num_workers=2)
             with otelprof.torch.profile() as prof:
                 for batch in loader:
                     with otelprof.range("in job"):
@@ -185,7 +186,8 @@ def test_the_users_own_sdk_is_left_alone(jobs, shipped):
             with otelprof.range("ours"), trace.get_tracer("t").start_as_current_span("theirs"):
                 pass
             prof.step()
-        print([(s.name, s.parent) for s in theirs.get_finished_spans()], metrics.get_meter_provider() is meters)
+        spans = [(span.name, span.parent) for span in theirs.get_finished_spans()]
+        print(spans, metrics.get_meter_provider() is meters)
     """
     job = jobs.python(source).finish()
     assert (job.out, job.err) == ("[('theirs', None)] True\n", "")

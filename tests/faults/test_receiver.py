@@ -108,7 +108,7 @@ def test_an_sdk_exporter_is_built_by_the_shipper_and_flushed(jobs, tmp_path):
     (tmp_path / "my_exporter.py").write_text(
         "from opentelemetry.sdk.trace.export import ConsoleSpanExporter\n"
         "def make():\n"
-        "    return ConsoleSpanExporter(out=open('names', 'w'), formatter=lambda s: s.name + '\\n')\n"
+        "    return ConsoleSpanExporter(None, open('names', 'w'), lambda span: span.name + '\\n')\n"
     )
     job = jobs.python(STEADY, STEPS, RANGES, 0, exporter="my_exporter:make", **PATIENT)
     finish(job)

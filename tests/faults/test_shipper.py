@@ -42,7 +42,8 @@ def test_a_stopped_shipper_holds_nothing_up(jobs, shipped, receiver):
 
 WINDOWS = """
     import torch, otelprof, otelprof.torch
-    with otelprof.torch.profile(schedule=otelprof.schedule(wait=0, warmup=0, active=1, repeat=2)) as p:
+    plan = otelprof.schedule(wait=0, warmup=0, active=1, repeat=2)
+    with otelprof.torch.profile(schedule=plan) as p:
         for _ in range(2):
             with otelprof.range("work"):
                 torch.ones(2).sin()
@@ -51,7 +52,7 @@ WINDOWS = """
 # The shipper inherits the job's environment, and so loads this.
 SABOTAGE = """
 import os, sys
-if sys.argv == ["-c"] or sys.argv[0] == "-c":
+if sys.argv[0] == "-c":
     import otelprof._read.profiles as profiles
     read = profiles.read_profile
     def crash(path):

@@ -9,7 +9,8 @@ EVERY_STEP = ("--wait", 0, "--warmup", 0, "--active", 1000)
 
 SELF_PORTRAIT = """
     import os, sys
-    print(__name__, sys.argv[1:], os.path.basename(sys.argv[0]), sys.path[0], __spec__ and __spec__.name)
+    print(__name__, sys.argv[1:], os.path.basename(sys.argv[0]), sys.path[0])
+    print(__spec__ and __spec__.name)
     print(sys.modules["__main__"].__dict__ is globals(), sorted(globals()))
     if "raise" in sys.argv:
         raise KeyError("mine")

@@ -28,12 +28,14 @@ def samples(tmp_path_factory):
     options.python_tracer_level = 0
     double = jax.jit(lambda x: x @ x)
     x = double(jax.numpy.ones((4, 4)))
-    with jax.profiler.trace(folder, profiler_options=options):
-        with jax.profiler.StepTraceAnnotation("train", step_num=1):
-            double(x).block_until_ready()
+    with (
+        jax.profiler.trace(folder, profiler_options=options),
+        jax.profiler.StepTraceAnnotation("train", step_num=1),
+    ):
+        double(x).block_until_ready()
     return {
         "kineto": text_of(small_trace()),
-        "chrome": b'[{"ph":"B","name":"a","ts":1,"pid":1,"tid":1},{"ph":"E","ts":9,"pid":1,"tid":1}]',
+        "chrome": b'[{"ph":"B","name":"a","ts":1,"pid":1},{"ph":"E","ts":9,"pid":1}]',
         "xplane": next(folder.rglob("*.xplane.pb")).read_bytes(),
         "xla json": gzip.decompress(next(folder.rglob("*.trace.json.gz")).read_bytes()),
         "pprof": gzip.decompress(jax.profiler.device_memory_profile()),

@@ -3,6 +3,7 @@ import pytest
 from otelprof._record.launchers import detect_launch
 
 TORCHRUN = {"RANK": "9", "LOCAL_RANK": "1", "WORLD_SIZE": "16", "LOCAL_WORLD_SIZE": "8"}
+RESTARTED = {"TORCHELASTIC_RUN_ID": "r", "TORCHELASTIC_RESTART_COUNT": "2"}
 SLURM = {"SLURM_PROCID": "1", "SLURM_LOCALID": "0", "SLURM_NTASKS": "2", "SLURM_JOB_ID": "77"}
 MPI = {"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_LOCAL_RANK": "1", "OMPI_COMM_WORLD_SIZE": "4"}
 
@@ -12,7 +13,7 @@ MPI = {"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_LOCAL_RANK": "1", "OMPI_COM
     [
         ({}, (0, None, None, None, 0)),
         (TORCHRUN | {"TORCHELASTIC_RUN_ID": "none"}, (9, 1, 16, None, 0)),
-        (TORCHRUN | {"TORCHELASTIC_RUN_ID": "r", "TORCHELASTIC_RESTART_COUNT": "2"}, (9, 1, 16, "r", 2)),
+        (TORCHRUN | RESTARTED, (9, 1, 16, "r", 2)),
         (TORCHRUN | {"LOCAL_RANK": "0"}, (9, 1, 16, None, 0)),
         (SLURM | {"SLURM_RESTART_COUNT": "1"}, (1, 0, 2, "77", 1)),
         (SLURM | TORCHRUN | {"TORCHELASTIC_RUN_ID": "none"}, (9, 1, 16, "77", 0)),
@@ -22,7 +23,7 @@ MPI = {"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_LOCAL_RANK": "1", "OMPI_COM
         ({"RANK": "", "WORLD_SIZE": "x", "SM_HOSTS": "7"}, (0, None, None, None, 0)),
         ({"RANK": "-1"}, (0, None, None, None, 0)),
     ],
-)  # fmt: skip
+)
 def test_rank_run_and_attempt(environ, expected):
     found = detect_launch(environ)
     assert (found.rank, found.local_rank, found.world_size, found.run_id, found.attempt) == expected

@@ -7,8 +7,10 @@ import sys
 import click
 import pytest
 
+import otelprof
 from otelprof._cli.main import COMMANDS, _group
 from tests.support.backends import ROOT
+from tools.write_reference import pages
 
 # The steps that arrive, and a span or event that must be among them.
 EXAMPLES = {
@@ -62,8 +64,20 @@ def train_step(batch):
 @pytest.mark.parametrize("source", blocks("python"))
 def test_a_snippet_in_the_docs_ships_steps(shipped, source, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(SETTING + source, {"__name__": "snippet"})
-    assert shipped().steps()
+    if source.startswith("# exporters.py"):
+        (tmp_path / "exporters.py").write_text(source)
+        monkeypatch.syspath_prepend(tmp_path)
+        with otelprof.profile(exporter="exporters:to_file") as prof:
+            prof.step()
+        assert "rank 0" in (tmp_path / "spans.txt").read_text()
+    else:
+        exec(SETTING + source, {"__name__": "snippet"})
+        assert shipped().steps()
+
+
+def test_the_generated_pages_are_current():
+    for path, text in pages().items():
+        assert path.read_text() == text, "run `make docs`"
 
 
 @pytest.mark.parametrize("source", blocks("sh"))

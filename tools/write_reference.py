@@ -1,0 +1,84 @@
+"""Writes the pages of docs/ that are generated from the code: `make docs`."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from otelprof import _attributes
+from otelprof._settings import DEFINITIONS
+from otelprof._ship import metric_names
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+
+
+def _code(*names: object) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _page(title: str, source: str, opening: str, rows: Iterable[tuple[str, ...]]) -> str:
+    head, *body = rows
+    table = [f"| {' | '.join(row)} |" for row in (head, ("---",) * len(head), *body)]
+    made = f"<!-- `make docs` writes this page from otelprof/{source}. -->"
+    return "\n".join([made, f"# {title}", "", opening, "", *table, ""])
+
+
+def _attribute_page() -> str:
+    rows = [
+        (_code(item.name.replace("{}", "<name>")), item.on, item.meaning)
+        for item in _attributes.REFERENCE
+    ]
+    opening = (
+        "The resource also has `service.*`, `host.*`, `process.*` and `k8s.*`, and its\n"
+        "`service.instance.id` differs by rank. Your own attributes keep their names. Non-finite\n"
+        "floats are sent as strings."
+    )
+    return _page("Attributes", "_attributes.py", opening, [("Attribute", "On", "Meaning"), *rows])
+
+
+def _metric_page() -> str:
+    rows = [
+        (
+            _code(item.name),
+            _code(item.prometheus_name),
+            item.kind,
+            _code(*item.attributes),
+            item.meaning,
+        )
+        for item in metric_names.REFERENCE
+    ]
+    opening = (
+        "Every step feeds these, in a window or not. They are cumulative, and are exported every\n"
+        "`OTEL_METRIC_EXPORT_INTERVAL` (60,000 ms), at a hang and at the end. They are not\n"
+        "spooled, so an outage leaves a gap. `OTEL_METRICS_EXPORTER=none` turns them off.\n"
+        "Every data point has "
+        f"{_code(*metric_names.COMMON_ATTRIBUTES)}.\n"
+        "Counters in a range's name become `#`, and the number of names is bounded."
+    )
+    head = ("Metric", "In Prometheus", "Kind", "Also by", "Meaning")
+    return _page("Metrics", "_ship/metric_names.py", opening, [head, *rows])
+
+
+def _settings_page() -> str:
+    rows = [
+        (_code(name), "" if item.default is None else _code(item.default), item.metadata["doc"])
+        for name, item in DEFINITIONS.items()
+    ]
+    opening = (
+        "Each is a keyword of every profiler, a flag of `otelprof run` (`--run-id`; headers have\n"
+        "none) and a variable (`OTELPROF_RUN_ID`). The argument or flag wins, then the variable.\n"
+        "A bad value raises when the profiler is made. The standard `OTEL_*` variables are in\n"
+        "[Delivery](delivery.md); `OTEL_RESOURCE_ATTRIBUTES` and `OTEL_*_LIMIT` hold too."
+    )
+    return _page("Settings", "_settings.py", opening, [("Setting", "Default", "Meaning"), *rows])
+
+
+def pages() -> dict[Path, str]:
+    return {
+        DOCS / "attributes.md": _attribute_page(),
+        DOCS / "metrics.md": _metric_page(),
+        DOCS / "settings.md": _settings_page(),
+    }
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text)
