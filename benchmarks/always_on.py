@@ -6,6 +6,7 @@ is computed: that ratio, plus the measured cost of a window times the schedule's
 """
 
 import contextlib
+import logging
 import multiprocessing
 import os
 import sys
@@ -26,6 +27,7 @@ def serve(pipe, model: str) -> None:
     import otelprof.torch
     from benchmarks import models
 
+    logging.getLogger("otelprof").setLevel(logging.ERROR)
     step = getattr(models, model)()
     for _ in range(3):
         step()
@@ -97,11 +99,9 @@ def measure_model(model: str, rounds: int, steps: int, windows: int) -> list[Res
 
 
 def measure() -> list[Result]:
+    # distilgpt2's steps of seconds vary by far more than this cost, so it would show only noise.
     with surroundings():
-        return [
-            *measure_model("small_transformer", 4, 150, 7),
-            *measure_model("distilgpt2", 1, 15, 1),
-        ]
+        return measure_model("small_transformer", 4, 150, 7)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import signal
+import traceback
 from types import TracebackType
 
 log = logging.getLogger("otelprof")
@@ -22,6 +24,22 @@ def warn_once(topic: str, message: str) -> None:
         warn(message)
 
 
+def raised_by_signal(error: BaseException) -> bool:
+    """The job's signal handlers run in the middle of our code, and their exceptions are its own."""
+    codes = set()
+    for number in signal.valid_signals():
+        handler: object = signal.getsignal(number)
+        handler = getattr(handler, "func", handler)
+        for function in (handler, type(handler).__call__):
+            codes.add(getattr(function, "__code__", None))
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def pass_on_if_signalled(error: BaseException) -> None:
+    if raised_by_signal(error):
+        raise error
+
+
 class guard:
     """Absorb an `Exception` from our own code and report it once. Never wrap the user's code."""
 
@@ -37,9 +55,9 @@ class guard:
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
-        traceback: TracebackType | None,
+        frames: TracebackType | None,
     ) -> bool:
-        if not isinstance(error, Exception) or _STRICT:
+        if not isinstance(error, Exception) or _STRICT or raised_by_signal(error):
             return False
         warn_once(self._doing, f"{self._doing} failed, and the job goes on: {error!r}")
         return True

@@ -149,7 +149,8 @@ class Lots:
         if period.number is not None:
             if state.steps_ended or period.explicit:
                 return
-            long = now_ns - period.start_ns > _STEPLESS_AFTER_NS
+            # By its progress and not by the clock, or a first step that hangs would pass for one.
+            long = state.progress_ns - period.start_ns > _STEPLESS_AFTER_NS
             state.stepless |= long or len(period.ranges) > _STEPLESS_AFTER_RANGES
             if not state.stepless:
                 return

@@ -29,6 +29,9 @@ def merge(
     """Changes `window`, and returns it."""
     if steps_before is not None:
         window.steps = [step for step in window.steps if step.number < steps_before]
+    for period in periods:
+        # The window has its own copies of what the journal had to fold.
+        period.folded_count = period.folded_ns = 0
     if periods:
         _Merger(window, periods, drawing).merge(own_steps=steps_before is None)
     return window

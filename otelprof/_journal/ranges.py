@@ -114,8 +114,6 @@ def _fold_shortest(period: Period) -> None:
 
     period.ranges.sort(key=worth)
     half = len(period.ranges) // 2
-    # In a window the framework has its own copies, which ship in their place.
-    if not period.window:
-        period.folded_count += half
-        period.folded_ns += sum(item.end_ns - item.start_ns for item in period.ranges[:half])
+    period.folded_count += half
+    period.folded_ns += sum(item.end_ns - item.start_ns for item in period.ranges[:half])
     del period.ranges[:half]

@@ -54,7 +54,7 @@ def record_event(
 
 
 def annotate_step(attributes: Attributes, add: bool = False, step: int | None = None) -> None:
-    """Set attributes on the `rank` span of the current or a recent step, or add to their values."""
+    """Set attributes on the current or a recent step's `rank` span, or add to their numbers."""
     if journal := current.journal:
         journal.note(Annotated(attributes, add, step))
 

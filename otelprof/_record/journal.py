@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from otelprof._guard import warn_once
+from otelprof._guard import pass_on_if_signalled
 from otelprof._spool import folder
 from otelprof._spool.records import SEGMENT_BYTES, Gap, Note, encode_note
 
@@ -55,6 +55,7 @@ class Journal:
         "_preamble",
         "_retry_at",
         "_spool",
+        "trouble",
         "write",
     )
 
@@ -67,6 +68,8 @@ class Journal:
         self._retry_at = 0.0
         self._deferred: list[tuple[bytes, int]] | None = None
         self._gap: Gap | None = None
+        # For another thread to report: logging under `lock` could deadlock with a log handler.
+        self.trouble: str | None = None
         self.write: Callable[[bytes], object] = _no_room
 
     def note(self, note: Note, time_ns: int = 0, spans: int = 0) -> None:
@@ -128,17 +131,13 @@ class Journal:
             self._unmap()
             self._map_segment()
         except OSError as error:
+            pass_on_if_signalled(error)
             self._retry_at = time.monotonic() + _RETRY_S
             # An empty file needs no room. It lets the shipper remove the full segment.
             with contextlib.suppress(OSError):
                 os.close(folder.open_file(self._blocked, os.O_WRONLY | os.O_CREAT))
             self._gap = self._gap or Gap(0, "")
-            self._gap.why = error.strerror or str(error)
-            warn_once(
-                "spool-full",
-                f"cannot write to {self._spool}: {self._gap.why}. The job goes on, and what is "
-                "recorded until there is room is counted as dropped",
-            )
+            self._gap.why = self.trouble = error.strerror or str(error)
         finally:
             deferred, self._deferred = self._deferred, None
         for record, spans in deferred:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from otelprof._guard import warn, warn_once
+from otelprof._guard import pass_on_if_signalled, warn, warn_once
 from otelprof._record.schedule import (
     NONE,
     RECORD,
@@ -69,6 +69,8 @@ class Plan:
             if all(self._usual(at, steps_done + at - step) is NONE for at in needed):
                 if at_step != capture.at_step:
                     warn(f"step {capture.at_step} is past or taken, so capturing from {at_step}")
+                if self._capture is not None and self._capture.at_step != at_step:
+                    warn(f"a capture at step {at_step} replaces that at {self._capture.at_step}")
                 self._capture = Capture(at_step=at_step, steps=capture.steps, ranks=capture.ranks)
                 return True
         warn("no capture was taken, because the schedule's own windows leave no room for one")
@@ -81,8 +83,10 @@ class Plan:
                 return NONE
             return RECORD if limit is None else action_in_window(steps_done, 0, limit)
         try:
-            return as_action(self.schedule(step))
+            action = self.schedule(step)
+            return NONE if action is NONE else as_action(action)
         except Exception as error:
+            pass_on_if_signalled(error)
             warn_once(
                 "schedule-raised", f"the schedule failed at step {step}, so it idles: {error!r}"
             )

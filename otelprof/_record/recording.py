@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from otelprof._destination import Destination
-from otelprof._guard import guard, warn, warn_once
+from otelprof._guard import guard, pass_on_if_signalled, warn, warn_once
 from otelprof._limits import read_limits
 from otelprof._record import farewell, tables
 from otelprof._record import journal as journals
@@ -80,6 +80,7 @@ class Recording:
             links=surrounding_spans(),
             policy=Policy(**{name: getattr(settings, name) for name in Policy.__struct_fields__}),
             limits=read_limits(),
+            own_shipper=settings.shipper == "process",
         )
         name = f"{folder.SPOOL_PREFIX}{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
         self.spool = folder.spool_root(settings) / name
@@ -130,7 +131,9 @@ class Recording:
         except Exception as error:
             folder.remove_file(path)
             closed.file, closed.loss = None, text(f"a window could not be saved: {error}")
-        self.journal.note(closed)
+            pass_on_if_signalled(error)
+        finally:
+            self.journal.note(closed)
 
     def finish(self, deadline: float) -> None:
         """Close the journal, wait for delivery until the monotonic `deadline`, and report."""
@@ -198,6 +201,12 @@ class Recording:
                 os.utime(self.spool / name)
 
     def _repair(self) -> None:
+        if why := self.journal.trouble:
+            warn_once(
+                "spool-full",
+                f"cannot write to {self.spool}: {why}. The job goes on, and what is recorded until "
+                "there is room is counted as dropped",
+            )
         unlocked = self._lock is None or self._lock.orphaned
         if unlocked or not os.path.exists(self.spool / folder.MANIFEST):
             warn_once(
@@ -213,7 +222,8 @@ class Recording:
             self._shipper.keep_running()
 
     def _answer_requests(self) -> None:
-        if os.path.exists(request := self.spool / folder.CAPTURE_REQUEST):
+        # A stock profiler keeps its own schedule, so there the request stays unanswered.
+        if self.period and os.path.exists(request := self.spool / folder.CAPTURE_REQUEST):
             self.capture = read_document(request, Capture)
             folder.remove_file(request)
         if os.path.exists(request := self.spool / folder.STACKS_REQUEST):

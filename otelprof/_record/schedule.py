@@ -101,7 +101,7 @@ class Cycles:
             return NONE
         step += (self.wait if self.skip_first_wait else 0) - self.skip_first
         cycle, position = divmod(step, self.wait + self.warmup + self.active)
-        if 0 < self.repeat <= cycle:
+        if position < self.wait or 0 < self.repeat <= cycle:
             return NONE
         return action_in_window(position - self.wait, self.warmup, self.active)
 

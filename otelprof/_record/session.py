@@ -1,7 +1,6 @@
 """A profiler's life: start, steps and stop."""
 
 import atexit
-import operator
 import sys
 import threading
 import time
@@ -27,7 +26,7 @@ from otelprof._record.schedule import (
     backoff_schedule,
 )
 from otelprof._record.tables import lane_number
-from otelprof._record.values import failure_of
+from otelprof._record.values import failure_of, whole_number
 from otelprof._record.window import Framework, Windows
 from otelprof._settings import Settings, resolve_settings, sdk_disabled
 from otelprof._spool.records import Annotated, Began, Ended, Note
@@ -87,7 +86,8 @@ class Session:
         self._recording: Recording | None = None
         self._windows = Windows(None, None)
         # One boundary at a time, whichever threads or handlers call.
-        self._stepping = threading.Lock()
+        self._stepping = threading.RLock()
+        self._crossing = False
 
     @property
     def action(self) -> ProfilerAction:
@@ -117,40 +117,14 @@ class Session:
             self._begin(self.step_num, time.monotonic_ns())
 
     def step(self, samples: int | None = None, tokens: int | None = None) -> None:
-        if self._enter_boundary():
-            try:
-                with guard("ending a step"):
-                    self._count(samples, tokens)
-                    if not self._explicit:
-                        self._begin(self.step_num + 1, self._end(self.step_num))
-            finally:
-                self._leave_boundary()
+        self._at_boundary(self._step, samples, tokens)
 
     def begin_step(self, number: int) -> bool:
         """Begin a step that the loop numbers itself. False if one is open already."""
-        if not self._enter_boundary():
-            return False
-        try:
-            if self._explicit and self._in_step:
-                return False
-            with guard("beginning a step"):
-                if not self._explicit and self._windows.action is RECORD_AND_SAVE:
-                    # The step that `start` assumed never was, so its window is not over.
-                    self._windows.action = RECORD
-                self._explicit = True
-                self._begin(number, self._end(None))
-            return True
-        finally:
-            self._leave_boundary()
+        return bool(self._at_boundary(self._begin_step, number))
 
     def end_step(self, error: BaseException | None = None) -> None:
-        if self._enter_boundary():
-            try:
-                with guard("ending a step"):
-                    if self._explicit and self._in_step:
-                        self._begin(None, self._end(self.step_num, error))
-            finally:
-                self._leave_boundary()
+        self._at_boundary(self._end_step, error)
 
     def give_way(self) -> None:
         self._windows.give_way()
@@ -189,14 +163,47 @@ class Session:
         interactive = hasattr(sys, "ps1")
         self.stop(None if interactive else getattr(sys, "last_value", None))
 
-    def _enter_boundary(self) -> bool:
+    def _at_boundary(self, cross: Callable[..., object], *args: object) -> object:
+        """Cross from one period to the next. A call from inside another crossing does nothing."""
         if not self.running or (self._recording is not None and self._recording.inherited):
-            return False
-        return self._stepping.acquire(blocking=False)
+            return None
+        outcome = None
+        # Written so that a signal's exception, wherever it comes, leaves nothing held.
+        with self._stepping:
+            if self._crossing:
+                return None
+            try:
+                self._crossing = True
+                outcome = cross(*args)
+            except Exception:
+                # `guard` costs three calls, so what runs in every step enters it only to fail.
+                with guard("ending or beginning a step"):
+                    raise
+            finally:
+                self._crossing = False
+        if self._windows.user_error is not None:
+            self._raise_user_error()
+        return outcome
 
-    def _leave_boundary(self) -> None:
-        self._stepping.release()
-        self._raise_user_error()
+    def _step(self, samples: object, tokens: object) -> None:
+        if samples is not None or tokens is not None:
+            self._count(samples, tokens)
+        if not self._explicit:
+            self._begin(self.step_num + 1, self._end(self.step_num))
+
+    def _begin_step(self, number: int) -> bool:
+        if self._explicit and self._in_step:
+            return False
+        if not self._explicit and self._windows.action is RECORD_AND_SAVE:
+            # The step that `start` assumed never was, so its window is not over.
+            self._windows.action = RECORD
+        self._explicit = True
+        self._begin(number, self._end(None))
+        return True
+
+    def _end_step(self, error: BaseException | None) -> None:
+        if self._explicit and self._in_step:
+            self._begin(None, self._end(self.step_num, error))
 
     def _raise_user_error(self) -> None:
         error, self._windows.user_error = self._windows.user_error, None
@@ -209,29 +216,33 @@ class Session:
 
     def _count(self, samples: object, tokens: object) -> None:
         for name, value in ((names.SAMPLES, samples), (names.TOKENS, tokens)):
-            # A tensor would have to be read from its device.
-            if isinstance(value, int) or type(value).__module__ == "numpy":
-                self._note(Annotated(((name, operator.index(value)),)))  # type: ignore[arg-type]
+            if (count := whole_number(value)) is not None:
+                self._note(Annotated(((name, count),)))
             elif value is not None:
-                warn_once(name, f"step() takes whole numbers, not {type(value).__name__}")
+                warn_once(name, "step() takes counts as Python or NumPy numbers, so one is ignored")
 
     def _lap_of(self, number: int | None) -> int:
-        repeats = None not in (number, self._last_number) and number <= self._last_number  # type: ignore[operator]
-        return self._lap + repeats
+        last = self._last_number
+        return self._lap + (number is not None and last is not None and number <= last)
 
     def _end(self, number: int | None, error: BaseException | None = None) -> int:
         """End the current period, as step `number` or as work outside any step."""
         if number is not None and current.session is self:
             for callback in list(annotations.step_callbacks):
-                with guard("a step hook"):
+                try:
                     callback()
-        self._windows.leave_step()
+                except Exception:
+                    with guard("a step hook"):
+                        raise
+        if self._windows.number:
+            self._windows.leave_step()
         now = time.monotonic_ns()
         self._lap = self._lap_of(number)
         self._in_step = False
         if not self._identified and (number is not None or not self.running):
             self._look_again()
-        self._note(Ended(number, self._lap, failure_of(error)), now, spans=int(number is not None))
+        failure = None if error is None else failure_of(error)
+        self._note(Ended(number, self._lap, failure), now, spans=int(number is not None))
         if number is not None:
             # The first step is start-up, and says nothing about the usual pace.
             if self._overhead is not None and self._steps_done:
@@ -286,14 +297,14 @@ class Session:
             paused_ns,
             self._explicit,
         )
-        if self._overhead is not None:
+        if paused_ns and self._overhead is not None:
             self._overhead.add_pause(paused_ns)
         if closing and not before.captured and self._framework is not None:
             self._after_window()
         if self._recording is not None:
             self._recording.period = began, now
             self._recording.journal.note(began, now)
-        if number is not None:
+        if number is not None and windows.number:
             windows.enter_step(number)
 
     def _after_window(self) -> None:

@@ -31,7 +31,8 @@ class ShipperProcess:
         self._spool, self._settings, self._prints = spool, settings, prints
         self._environment = {**os.environ, **_NO_DEVICES}
         self._process: subprocess.Popen[bytes] | None = None
-        self._started_at = self._not_before = 0.0
+        self._started_at: float | None = None
+        self._not_before = 0.0
         self._early_ends = 0
 
     @property
@@ -40,14 +41,18 @@ class ShipperProcess:
 
     def keep_running(self) -> None:
         now = time.monotonic()
-        if self.running or now < self._not_before:
+        if self.running:
             return
-        self._early_ends = self._early_ends + 1 if now - self._started_at < _HEALTHY_AFTER_S else 0
+        if self._started_at is not None:
+            healthy = now - self._started_at >= _HEALTHY_AFTER_S
+            self._started_at, self._early_ends = None, 0 if healthy else self._early_ends + 1
+            if self._early_ends >= _FREE_RESTARTS:
+                delay = 2.0 ** min(self._early_ends - _FREE_RESTARTS, 8)
+                self._not_before = now + min(delay, _LONGEST_DELAY_S)
+                warn_once("shipper-ends", f"the shipper keeps ending: {self.last_words()}")
+        if now < self._not_before:
+            return
         self._started_at = now
-        if self._early_ends >= _FREE_RESTARTS:
-            delay = 2.0 ** min(self._early_ends - _FREE_RESTARTS, 8)
-            self._not_before = now + min(delay, _LONGEST_DELAY_S)
-            warn_once("shipper-ends", f"the shipper keeps ending: {self.last_words()}")
         try:
             self._start()
         except OSError as error:

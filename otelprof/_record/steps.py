@@ -8,19 +8,18 @@ from otelprof._guard import warn_once
 from otelprof._record.compiling import compiling
 from otelprof._record.current import current
 from otelprof._record.session import Session
+from otelprof._record.values import whole_number
 
 _NOTHING = contextlib.nullcontext()
 
 
 def step_number(value: object) -> int | None:
-    """A whole number that is at hand. A tensor is not: reading it would wait for its device."""
-    if isinstance(value, int) or type(value).__module__ == "numpy":
-        with contextlib.suppress(TypeError, ValueError):
-            number = int(value)  # type: ignore[call-overload]
-            if 0 <= number < 1 << 63:
-                return int(number)
-    warn_once("step-number", "a step's number must be a whole number, 0 or more, so it is ignored")
-    return None
+    number = whole_number(value)
+    if number is None:
+        warn_once(
+            "step-number", "a step's number must be a whole number, 0 or more, so it is ignored"
+        )
+    return number
 
 
 class _StepRange:

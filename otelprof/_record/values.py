@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from otelprof import _attributes as names
+from otelprof._guard import pass_on_if_signalled
 from otelprof._model import Attributes, Scalar, Value
 from otelprof._spool.records import Failure
 
@@ -32,6 +33,15 @@ def text(value: object, limit: int = MAX_TEXT_CHARS) -> str:
     string = value if type(value) is str else str(_scalar(value))
     string = string[:limit]
     return string if string.isascii() else string.encode(errors="replace").decode()
+
+
+def whole_number(value: Any) -> int | None:
+    """0 or more, and at hand. A tensor is not: reading it would wait for its device."""
+    if isinstance(value, int | float) or type(value).__module__ == "numpy":
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            if 0 <= (number := int(value)) < 1 << 63 and number == value:
+                return number
+    return None
 
 
 def _is_tensor(value: object) -> bool:
@@ -85,7 +95,8 @@ def _flatten(given: Mapping[Any, object], prefix: str, depth: int) -> Iterator[t
         elif value is not None and name:
             try:
                 plain = _value(value)
-            except Exception:
+            except Exception as error:
+                pass_on_if_signalled(error)
                 plain = f"<{type(value).__qualname__}>"
             yield name, plain
 
@@ -102,7 +113,8 @@ def attributes_of(given: Mapping[Any, object]) -> Attributes:
 def shape_of(tensor: Any) -> str:
     try:
         return f"[{','.join(map(str, tensor.shape))}]"
-    except Exception:  # A nested tensor has no one shape.
+    except Exception as error:  # A nested tensor has no one shape.
+        pass_on_if_signalled(error)
         return "[?]"
 
 
@@ -112,14 +124,16 @@ def _dtype_of(tensor: Any) -> str:
 
 def device_of(tensor: Any) -> str | None:
     """`cpu`, `cuda:0` or `tpu:1`, for a torch, JAX or NumPy array."""
-    with contextlib.suppress(Exception):  # A tracer or a deleted array is on no device.
+    try:
         if not hasattr(type(tensor), "sharding"):
             return str(getattr(tensor, "device", "cpu"))
         device = min(tensor.sharding.device_set, key=lambda device: device.id)
         if device.platform == "cpu":
             return "cpu"
         return f"{'cuda' if device.platform == 'gpu' else device.platform}:{device.id}"
-    return None
+    except Exception as error:  # A tracer or a deleted array is on no device.
+        pass_on_if_signalled(error)
+        return None
 
 
 def leaves_of(inputs: object) -> Iterator[object]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Protocol
 
-from otelprof._guard import guard, warn_once
+from otelprof._guard import guard, raised_by_signal, warn_once
 from otelprof._record.bridge import Bridge
 from otelprof._record.current import current
 from otelprof._record.recording import Recording
@@ -46,7 +46,7 @@ class Windows:
         self.count = 0
         # Whether the user's handler gets this window. It never asked for a captured one.
         self.for_user = True
-        # What the user's handler raised, for the caller to raise once the transition is over.
+        # What a handler of the user's raised, for the caller to raise after the transition.
         self.user_error: BaseException | None = None
         self._prepared = self._started = False
         self._loss: str | None = None
@@ -108,6 +108,8 @@ class Windows:
             getattr(self._framework, method)()
         except Exception as error:
             self._lose(str(error) or repr(error))
+            if raised_by_signal(error):
+                self.user_error = error
             return False
         return True
 

@@ -4,7 +4,6 @@ import time
 from collections.abc import Mapping
 
 from otelprof import _surroundings
-from otelprof._guard import guard
 from otelprof._record.plan import Decision, Plan
 from otelprof._record.schedule import Schedule
 from otelprof._record.session import Session
@@ -39,27 +38,13 @@ class LoopSession(Session):
 
     def pause(self) -> None:
         """What follows the last step is not a step. An open window is saved, so it cannot grow."""
-        if not self.paused and self._enter_boundary():
-            try:
-                with guard("leaving the steps"):
-                    if not self._explicit:
-                        self.paused = True
-                        self._end(None)
-                        self._windows.move_to(None)
-                        self._decision = Decision(ships=self._plan.schedule is None)
-                        self._begin(None, time.monotonic_ns())
-            finally:
-                self._leave_boundary()
+        if not self.paused:
+            self._at_boundary(self._pause)
 
     def resume(self) -> None:
         """Begin the next step now."""
-        if self.paused and self._enter_boundary():
-            try:
-                with guard("beginning a step"):
-                    self.paused = False
-                    self._begin(self.step_num, self._end(None))
-            finally:
-                self._leave_boundary()
+        if self.paused:
+            self._at_boundary(self._resume)
 
     def step(self, samples: int | None = None, tokens: int | None = None) -> None:
         self.resume()
@@ -68,6 +53,18 @@ class LoopSession(Session):
     def begin_step(self, number: int) -> bool:
         self.paused = False
         return super().begin_step(number)
+
+    def _pause(self) -> None:
+        if not self._explicit:
+            self.paused = True
+            self._end(None)
+            self._windows.move_to(None)
+            self._decision = Decision(ships=self._plan.schedule is None)
+            self._begin(None, time.monotonic_ns())
+
+    def _resume(self) -> None:
+        self.paused = False
+        self._begin(self.step_num, self._end(None))
 
     def _begin(self, number: int | None, ended_ns: int) -> None:
         super()._begin(None if self.paused else number, ended_ns)

@@ -92,7 +92,7 @@ class DroppedProfiles:
 
         fresh = {path: seen for path, seen in self._seen.items() if self._is_new(path, seen[0])}
         resting = {path for path, (_, since) in fresh.items() if now - since < _QUIET_S}
-        ready = []
+        ready, unfinished = [], 0
         for parent in sorted({path.parent for path in fresh.keys() - resting}):
             # An XPlane is preferred to the JSON beside it, so it must be given time to appear.
             if any(path.parent == parent and ".xplane." in path.name for path in resting):
@@ -104,11 +104,13 @@ class DroppedProfiles:
                 error = next((e for e in found.errors if e.startswith(f"{path}: ")), None)
                 if path in found.files and (abandoned or is_whole(path)):
                     ready.append((path, version))
-                elif path not in found.files and (abandoned or error is None):
+                elif path in found.files or (error and not abandoned):
+                    unfinished += 1
+                else:
                     self._ignored.add((path, version))
                     if error:
                         warn(error)
-        self.waiting = len(ready)
+        self.waiting = len(ready) + unfinished
         return sorted(ready, key=lambda pair: (pair[1][1], pair[0])), bool(resting)
 
     def _files(self) -> Iterator[tuple[Path, _Version]]:

@@ -23,6 +23,8 @@ from otelprof._spool.capture import capture_after_slow
 from otelprof._spool.documents import Manifest, Status, read_manifest, write_document
 from otelprof._spool.records import Memory
 
+_CHECKPOINT_EVERY_S = 5.0
+
 
 def claim(spool: Path, hub: MetricsHub | None = None, exemplars: bool = True) -> "Follower | None":
     """`None` if another shipper has the spool. Raises `InputError` or `OSError`."""
@@ -61,7 +63,8 @@ class Follower:
         self._stalls = StallWatch(spool, state, self._assembler, manifest.policy.stall_timeout_s)
         self._has_job_lock = os.path.lexists(spool / folder.JOB_LOCK)
         self._committed_segment = checkpoint.position.segment
-        self._heard_at = time.monotonic()
+        self._committed_steps = state.steps_ended
+        self._committed_at = self._heard_at = time.monotonic()
         self._seen_alive = False
         self._written: Status | None = None
         self._step: tuple[int | None, float] = (None, 0.0)
@@ -121,7 +124,10 @@ class Follower:
         if stall is not None:
             self._packer.add(stall)
         moved_on = self._reader.position.segment != self._committed_segment
-        if state.stopped or stall is not None or moved_on or self._packer.due:
+        # After a restart, steps since the last checkpoint count twice in the metrics.
+        stepped = state.steps_ended != self._committed_steps
+        aged = stepped and time.monotonic() - self._committed_at > _CHECKPOINT_EVERY_S
+        if state.stopped or stall is not None or moved_on or aged or self._packer.due:
             self._commit()
         self.exhausted = state.stopped
         return self._reader.behind and not state.stopped
@@ -201,6 +207,7 @@ class Follower:
         save_checkpoint(self.spool, checkpoint)
         self.outbox.publish()
         self._committed_segment = self._reader.position.segment
+        self._committed_steps, self._committed_at = self._state.steps_ended, time.monotonic()
         self._reader.remove_read_segments(last_too=self._state.stopped)
         for file in spent:
             file.remove()

@@ -9,6 +9,8 @@ from otelprof._guard import log, warn
 from otelprof._settings import Settings
 from otelprof._shipper.crew import POLL_S, Crew
 from otelprof._shipper.dropped import DroppedProfiles
+from otelprof._spool import folder, locks
+from otelprof._spool.documents import read_manifest
 from otelprof._spool.survey import spools_in
 
 _SCAN_EVERY_S = 0.25
@@ -60,13 +62,13 @@ class Watcher:
             if not busy:
                 for follower in followers:
                     follower.hurry()
-            unsent = busy or self._unsent_spans() or self._dropped.waiting
+            unsent = busy or self._unsent_spans()
             lingering = any(not f.job_alive or waited_s < _LIVE_JOB_GRACE_S for f in followers)
             if waited_s >= timeout_s or not (unsent or lingering or self._dropped.alive):
                 break
             if not busy:
                 time.sleep(POLL_S)
-        if unsent:
+        if unsent := unsent or self._dropped.waiting:
             health = self.health()
             warn(
                 f"{health['unsent_spans']:,} spans and {health['unsent_profiles']} profile(s) stay "
@@ -104,7 +106,8 @@ class Watcher:
             if spool in followed or resting or len(self._crew.sender.outboxes) >= _MAX_SPOOLS:
                 continue
             try:
-                if self._crew.adopt(spool):
+                taken = read_manifest(spool).own_shipper and locks.is_held(spool / folder.JOB_LOCK)
+                if not taken and self._crew.adopt(spool):
                     log.info("otelprof: shipping %s", spool)
             except InputError as error:
                 self._refuse(spool, str(error))

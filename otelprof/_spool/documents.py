@@ -42,6 +42,8 @@ class Manifest(Struct, kw_only=True):
     # Trace and span ids that each root links to.
     links: tuple[tuple[bytes, bytes], ...] = ()
     policy: Policy
+    # While the job runs, a watcher leaves such a spool to that shipper and its destination.
+    own_shipper: bool = False
     limits: Limits = field(default_factory=Limits)
 
 

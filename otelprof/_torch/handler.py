@@ -23,7 +23,7 @@ from otelprof._torch.export import allow_repeated_export
 from otelprof._torch.profiler import enter_range, leave_range, profile
 
 _Stock = torch.profiler.profile
-_FEED = "_otelprof_feed"
+_FEEDS, _STOPPED = "_otelprof_feeds", "_otelprof_stopped"
 
 _handlers: "weakref.WeakValueDictionary[int, _Handler]" = weakref.WeakValueDictionary()
 
@@ -39,6 +39,8 @@ class _Feed:
         atexit.register(self.finish)
 
     def begin_window(self) -> None:
+        if self._recording.inherited:
+            return
         self._forget_unsaved()
         self._window += 1
         self._unsaved = True
@@ -51,6 +53,8 @@ class _Feed:
             current.bridge = self._bridge = Bridge(enter_range, leave_range)
 
     def end_window(self) -> None:
+        if self._recording.inherited:
+            return
         if self._bridge is not None:
             current.bridge = None
             self._bridge.close()
@@ -96,22 +100,34 @@ class _Handler:
         if isinstance(stock, profile):
             return
         with guard("shipping a window"):
-            feed: _Feed | None = getattr(stock, _FEED, None)
-            if feed is not None and feed.handler.settings == self.settings:
+            feeds = _feeds_of(stock)
+            feed = next((feed for feed in feeds if feed.handler.settings == self.settings), None)
+            if feed is None and (feed := self.open_feed()):
+                feeds.append(feed)
+            if feed is not None:
                 feed.save_window(stock)
-            elif single := self.open_feed():
-                single.save_window(stock)
-                single.finish()
+            if getattr(stock, _STOPPED, False):
+                _finish(stock)
 
 
-def _feed_for(stock: Any) -> _Feed | None:
+def _feeds_of(stock: Any) -> list[_Feed]:
+    """One for each set of settings that its handlers have."""
+    feeds: list[_Feed] = vars(stock).setdefault(_FEEDS, [])
+    return feeds
+
+
+def _finish(stock: Any) -> None:
+    for feed in vars(stock).pop(_FEEDS, ()):
+        feed.finish()
+
+
+def _expect_a_handler(stock: Any) -> None:
     """A handler may hide inside the user's own, so the newest one stands in for an unknown one."""
-    if getattr(stock, _FEED, None) is None and not isinstance(stock, profile):
-        given = getattr(stock, "on_trace_ready", None)
+    given = getattr(stock, "on_trace_ready", None)
+    if given is not None and not _feeds_of(stock) and not isinstance(stock, profile):
         candidates = [given] if isinstance(given, _Handler) else list(_handlers.values())
-        if given is not None and candidates:
-            setattr(stock, _FEED, candidates[-1].open_feed())
-    return getattr(stock, _FEED, None)
+        if candidates and (feed := candidates[-1].open_feed()):
+            _feeds_of(stock).append(feed)
 
 
 @functools.cache
@@ -122,14 +138,16 @@ def _follow_stock_profilers() -> None:
     @functools.wraps(start_trace)
     def start_window(self: Any) -> None:
         with guard("following a torch profiler"):
-            if feed := _feed_for(self):
+            setattr(self, _STOPPED, False)
+            _expect_a_handler(self)
+            for feed in _feeds_of(self):
                 feed.begin_window()
         start_trace(self)
 
     @functools.wraps(stop_trace)
     def stop_window(self: Any) -> None:
         with guard("following a torch profiler"):
-            if feed := getattr(self, _FEED, None):
+            for feed in _feeds_of(self):
                 feed.end_window()
         stop_trace(self)
 
@@ -139,8 +157,8 @@ def _follow_stock_profilers() -> None:
             stop(self)
         finally:
             with guard("waiting for delivery"):
-                if feed := vars(self).pop(_FEED, None):
-                    feed.finish()
+                setattr(self, _STOPPED, True)
+                _finish(self)
 
     _Stock.start_trace, _Stock.stop_trace, _Stock.stop = start_window, stop_window, stop_and_deliver
 

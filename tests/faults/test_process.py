@@ -238,3 +238,27 @@ def test_a_hang_that_holds_the_gil_ships_without_stacks(jobs, shipped, receiver)
     jobs.python(DYING, "ctypes.PyDLL(None).sleep(600)", stall_timeout_s=1)
     spans = Spans(receiver.wait_for(lambda spans: any(span.name == "stall" for span in spans)))
     assert "code.stacktrace" not in spans.one("stall").attributes
+
+
+def test_an_exception_from_the_jobs_signal_handler_is_never_taken_for_ours(jobs, shipped):
+    source = """
+        import signal, time, otelprof
+        def preempt(number, frame):
+            raise TimeoutError
+        signal.signal(signal.SIGALRM, preempt)
+        caught = 0
+        with otelprof.profile(schedule=otelprof.schedule(wait=10**9, warmup=0, active=1)) as prof:
+            for _ in range(100):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, 0.0005)
+                    for _ in range(20_000):
+                        with otelprof.range("work", attributes={"a": 1}):
+                            pass
+                        prof.step()
+                except TimeoutError:
+                    caught += 1
+            before = prof.step_num
+            prof.step()
+        print(caught, prof.step_num - before)
+    """
+    assert jobs.python(source, _OTELPROF_STRICT=0).finish().out == "100 1\n"

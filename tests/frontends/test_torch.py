@@ -7,6 +7,7 @@ import torch
 
 import otelprof
 import otelprof.torch
+from tests.support.jobs import spools
 from tests.support.spans import step_of
 
 ONE_WINDOW = otelprof.schedule(wait=1, warmup=1, active=2, repeat=1)
@@ -240,3 +241,18 @@ def test_kernels_arrive_under_their_operators(shipped):
     kernels = spans.of_kind("kernel")
     assert kernels and all("aten::mm" in spans.above(kernel) for kernel in kernels)
     assert {kernel.attributes["otelprof.device"] for kernel in kernels} == {"cuda:0"}
+
+
+def test_a_handler_made_for_each_window_shares_one_spool(shipped):
+    seen = set()
+
+    def ready(prof):
+        otelprof.torch.otlp_trace_handler(role="late")(prof)
+        seen.update(spools())
+
+    otelprof.torch.otlp_trace_handler()
+    plan = otelprof.schedule(wait=1, warmup=1, active=1)
+    with torch.profiler.profile(schedule=plan, on_trace_ready=ready) as prof:
+        train(prof, 9)
+    assert shipped().steps_with("aten::relu") == [2, 5, 8]
+    assert 1 <= len(seen) <= 2 and spools() == []

@@ -169,9 +169,10 @@ def test_events_are_bounded_and_the_rest_counted(shipped):
     assert spans.steps()[0].attributes["otelprof.events.dropped"] == 7
 
 
+@pytest.mark.parametrize("schedule", [None, otelprof.schedule(wait=0, warmup=0, active=2)])
 @pytest.mark.parametrize("count", [2_000, 120_000])
-def test_every_range_arrives_or_is_counted_as_folded(shipped, count):
-    with otelprof.profile(max_trace_bytes=100_000) as prof:
+def test_every_range_arrives_or_is_counted_as_folded(shipped, count, schedule):
+    with otelprof.profile(schedule=schedule, max_trace_bytes=100_000) as prof:
         prof.step()
         for _ in range(count):
             with otelprof.range("tiny"):

@@ -1,5 +1,6 @@
 import time
 
+import numpy as np
 import pytest
 import torch
 
@@ -172,3 +173,12 @@ def test_importing_loads_nothing_heavy_and_the_job_never_loads_grpc(jobs, receiv
     """
     job = jobs.python(source, endpoint=receiver.grpc_endpoint, shutdown_timeout_s=120).finish()
     assert job.out == "[]\n" and len(receiver.spans()) == 2
+
+
+def test_an_odd_count_never_keeps_a_step_from_ending(shipped, said):
+    counts = (np.float32(7), 2.5, float("nan"), np.ones(3), torch.ones(()), -1, 1 << 70, "9")
+    with otelprof.profile() as prof:
+        for count in counts:
+            prof.step(tokens=count)
+    tokens = [span.attributes.get("otelprof.tokens") for span in shipped().steps().values()]
+    assert tokens == [7] + [None] * 7 and len(said()) == 1

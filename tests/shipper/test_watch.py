@@ -122,3 +122,11 @@ def test_a_bad_spool_is_named_once_and_stops_no_other(jobs, shipped):
     (bad / "spool.json").write_text("{")
     assert stop(watch(jobs)).err.count("is damaged or foreign") == 1
     assert len(shipped()) == 3 and spools() == [bad]
+
+
+def test_a_job_with_its_own_shipper_keeps_its_own_destination(jobs, shipped):
+    watcher = watch(jobs)
+    with FaultyReceiver("http") as own:
+        finish(jobs.python(STEADY, 5, 1, 0.3, endpoint=own.endpoint))
+    stop(watcher)
+    assert len(own.spans()) == recorded(5, 1) and shipped() == []

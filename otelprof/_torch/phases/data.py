@@ -83,11 +83,13 @@ class _Batches:
 
     def report(self) -> None:
         if shapes := self._largest[1]:
-            counts: Attributes = ((names.BATCH_ELEMENTS, self._elements),)
+            counts: Attributes = (
+                (names.BATCH_SHAPES, shapes),
+                (names.BATCH_ELEMENTS, self._elements),
+            )
             if self._samples:
                 counts += ((names.SAMPLES, self._samples),)
             self._clear()
-            annotate_step(((names.BATCH_SHAPES, shapes),))
             annotate_step(counts, add=True)
 
 
