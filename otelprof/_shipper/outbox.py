@@ -70,6 +70,10 @@ class Outbox:
         with self.lock:
             return sum(entry.spans for entry in (*self._entries, *self._staged))
 
+    @property
+    def has_staged(self) -> bool:
+        return bool(self._staged)
+
     def stage(self, requests: Iterable[Request], detail: bool) -> None:
         """Store a batch. None of it is sent before `publish`, so a crash cannot repeat it."""
         batch, earlier = self.next_request, len(self._staged)

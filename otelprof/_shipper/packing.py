@@ -21,7 +21,7 @@ from otelprof._spool.documents import Manifest
 from otelprof._spool.records import WindowClosed
 
 _GATHER_S = 0.5
-_MAX_GATHERED_SPANS = 5000
+_MAX_GATHERED_SPANS = 3000
 
 
 class Packer:
@@ -47,7 +47,7 @@ class Packer:
 
     @property
     def due(self) -> bool:
-        if self.spent or self._gathered_spans >= _MAX_GATHERED_SPANS:
+        if self.spent or self._outbox.has_staged:
             return True
         # During an outage requests grow larger, and so their files stay few.
         wait_s = _GATHER_S + len(self._outbox)
@@ -84,6 +84,9 @@ class Packer:
             self._gathered_since = time.monotonic()
         self._gathered += fragments
         self._gathered_spans += sum(fragment.span_count for fragment in fragments)
+        # A batch is evicted whole, so the newest steps must not share one with many older.
+        if self._gathered_spans >= _MAX_GATHERED_SPANS:
+            self.flush()
 
     def _add_window(self, lot: Lot, closed: WindowClosed, placement: Placement) -> bool:
         """False if the journal's version of the window must ship instead."""
