@@ -1,5 +1,6 @@
-"""Flags made from the definitions of the settings."""
+"""Flags made from the definitions of the settings, and checks that commands share."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -29,6 +30,13 @@ def setting_options(*settings: str) -> Callable[[_Command], _Command]:
         return command
 
     return decorate
+
+
+def is_same_file(one: str, other: str | os.PathLike[str]) -> bool:
+    try:
+        return os.path.samefile(one, other)
+    except OSError:
+        return False
 
 
 def given(flags: Mapping[str, object]) -> dict[str, object]:

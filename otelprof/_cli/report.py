@@ -1,7 +1,6 @@
 """`otelprof report`: which rank is slow or stuck, and why."""
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ import msgspec
 
 from otelprof._analyse.finding import listed
 from otelprof._analyse.run import Run
+from otelprof._cli.options import is_same_file
 from otelprof._cli.send_output import Terminal
 from otelprof._errors import InputError, UsageError
 from otelprof._read.names import clean_text
@@ -75,7 +75,7 @@ def command(
     tolerance = DEFAULT_TOLERANCE if max_slowdown is None else _parse_percent(max_slowdown)
     if html is not None:
         check_target(html)
-        if any(_is_same(html, path) for path in (*paths, *baseline)):
+        if any(is_same_file(html, path) for path in (*paths, *baseline)):
             raise UsageError(f"--html {html} is one of the inputs, which are never changed")
 
     excerpts = Excerpts()
@@ -176,9 +176,3 @@ def _parse_percent(text: str) -> float:
         if 0 <= (percent := float(text.removesuffix("%"))) < math.inf:
             return percent / 100
     raise UsageError(f"--max-slowdown {text!r}: expected a percentage, such as 5")
-
-
-def _is_same(one: str, other: str) -> bool:
-    with suppress(OSError):
-        return os.path.samefile(one, other)
-    return False

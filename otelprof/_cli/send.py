@@ -1,13 +1,11 @@
 """`otelprof send`: saved profiles and left-over spools, to a receiver or a file."""
 
-import os
 from collections.abc import Sequence
-from contextlib import closing, suppress
-from pathlib import Path
+from contextlib import closing
 
 import click
 
-from otelprof._cli.options import DELIVERY, given, setting_options
+from otelprof._cli.options import DELIVERY, given, is_same_file, setting_options
 from otelprof._cli.send_output import Terminal, summary, warnings
 from otelprof._cli.sending import Sending
 from otelprof._destination import resolve_destination
@@ -93,12 +91,6 @@ def _open(settings: Settings, out: str | None, found: Found) -> tuple[Courier, s
         destination = resolve_destination(settings)
         names = {"otlp": destination.endpoint, "console": _STDOUT, "none": "nowhere"}
         return open_courier(destination), names.get(destination.exporter, destination.exporter)
-    if out != "-" and any(_is_same(out, path) for path in found.files):
+    if out != "-" and any(is_same_file(out, path) for path in found.files):
         raise UsageError(f"--out {out} is one of the inputs, which are never changed")
     return open_file_courier(out), _STDOUT if out in ("-", "/dev/stdout") else out
-
-
-def _is_same(one: str, other: Path) -> bool:
-    with suppress(OSError):
-        return os.path.samefile(one, other)
-    return False

@@ -42,7 +42,7 @@ def _options_like(given: Any) -> Any:
 
 
 def _finish_dispatched_work() -> None:
-    """The host runs ahead. Without this, a window would have earlier steps' ops, not its own."""
+    """The host runs ahead. Without this, a window would end before its own ops have run."""
     session = current.session
     leaving = session is not None and not session.running
     seconds = session.settings.shutdown_timeout_s / 2 if session and leaving else _LONGEST_WAIT_S
@@ -70,7 +70,6 @@ class JaxWindows:
         self._stopped = None
 
     def start(self) -> None:
-        _finish_dispatched_work()
         self._open()
         # `start_trace` and profile-guided compilation both come here, however they were imported.
         self._patches = Patches()
@@ -103,7 +102,6 @@ class JaxWindows:
             self._began_before_backend = False
             # An accelerator's tracer comes with the backend, so this session has none.
             if backend.has_accelerator():
-                _finish_dispatched_work()
                 earlier, self._session = self._session, None
                 earlier.stop()
                 self._open()

@@ -9,6 +9,7 @@ from statistics import median_low
 from msgspec.structs import replace
 
 from otelprof import _attributes as names
+from otelprof._journal.backlog import set_backlog_apart
 from otelprof._journal.drawing import Drawing, inside, keep_in, worth_drawing
 from otelprof._journal.state import Period, Recorded
 from otelprof._model import Detail, Lane, Site, Slice, Step, Timeline
@@ -34,6 +35,7 @@ def merge(
         period.folded_count = period.folded_ns = 0
     if periods:
         _Merger(window, periods, drawing).merge(own_steps=steps_before is None)
+    set_backlog_apart(window)
     return window
 
 

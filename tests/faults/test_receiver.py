@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import sockets
 from tests.support.backends import eventually
+from tests.support.certificates import Authority
 from tests.support.faulty_receiver import (
     GRPC_DROPPED,
     GRPC_RETRIED,
@@ -91,6 +92,18 @@ def test_a_smaller_size_limit_splits_and_loses_nothing(jobs, faulty):
     faulty.rule = size_limit(4000)
     finish(start(jobs, faulty.endpoint, **PATIENT))
     assert len(distinct(faulty.spans()).sound()) == len(faulty.spans()) == TOTAL
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
+def test_a_bad_certificate_keeps_the_spans_until_it_is_trusted(jobs, tmp_path, protocol):
+    authority = Authority(tmp_path)
+    with FaultyReceiver(protocol, tls=authority.issue("server")) as secure:
+        job = start(jobs, secure.endpoint, shutdown_timeout_s=6)
+        finish(job)
+        assert "certificate" in job.err and secure.calls == []
+        trusting = {"endpoint": secure.endpoint, "OTEL_EXPORTER_OTLP_CERTIFICATE": authority.path}
+        jobs.otelprof("send", *spools(), **trusting).finish()
+    assert len(secure.spans()) == TOTAL
 
 
 def test_a_redirect_takes_no_headers_to_another_host(jobs):

@@ -49,10 +49,59 @@ def test_a_schedule_takes_windows(shipped, said, driver):
     spans = shipped()
     assert list(spans.steps()) == spans.steps_with("update") == [2, 3]
     assert spans.named("update")[0].attributes["layer"] == 3
-    assert [step_of(span) for span in dots(spans)] == [2, 3]
-    assert all("update" in spans.above(span) for span in dots(spans))
+    own = [span for span in dots(spans) if "dispatched before the window" not in spans.above(span)]
+    assert [step_of(span) for span in own] == [2, 3]
+    assert all("update" in spans.above(span) for span in own)
     assert dots(spans)[0].attributes["otelprof.hlo.module"] == "jit_update"
     assert said() == []
+
+
+def test_a_window_does_not_wait_for_earlier_work_nor_take_it_for_its_own(shipped):
+    slow = jax.jit(lambda w: jax.lax.fori_loop(0, 60, lambda _, w: jnp.tanh(w @ w), w))
+    w = update(slow(jnp.ones((1024, 1024)))).block_until_ready()
+    with ojax.profile(schedule=otelprof.schedule(wait=2, warmup=0, active=1, repeat=1)) as prof:
+        prof.step()
+        w = slow(w)
+        prof.step()
+        assert not w.is_ready()
+        w = update(w)
+        prof.step()
+    steps = {(span.attributes["otelprof.hlo.module"], step_of(span)) for span in dots(shipped())}
+    assert steps == {("jit_update", 2), ("jit__lambda", None)}
+
+
+def test_a_capture_through_the_server(jobs, shipped):
+    source = """
+        import sys, threading, grpc, jax, otelprof, otelprof.jax as ojax
+        def capture(name):
+            # A ProfileRequest: duration_ms, tools, repository_root, session_id and host_name.
+            texts = {3: "xplane.pb", 5: "captured", 6: name, 7: "host"}
+            fields = (bytes([n << 3 | 2, len(text)]) + text.encode() for n, text in texts.items())
+            options = [("grpc.enable_http_proxy", 0)]
+            with grpc.insecure_channel(f"127.0.0.1:{sys.argv[1]}", options) as channel:
+                call = channel.unary_unary("/tensorflow.ProfilerService/Profile")
+                try:
+                    call(b"\\x08\\xd0\\x0f" + b"".join(fields), timeout=60)
+                except grpc.RpcError:
+                    print("refused", name)
+        jax.numpy.ones(2)
+        ojax.start_server(int(sys.argv[1]))
+        with ojax.profile(schedule=otelprof.schedule(wait=1, warmup=0, active=1, repeat=1)) as prof:
+            for name in ("outside", "inside"):
+                thread = threading.Thread(target=capture, args=(name,))
+                thread.start()
+                while thread.is_alive():
+                    with ojax.TraceAnnotation(name):
+                        jax.numpy.ones(2).block_until_ready()
+                        thread.join(0.05)
+                prof.step()
+        ojax.stop_server()
+    """
+    job = jobs.python(source, free_port()).finish()
+    assert (job.out, job.warnings) == ("refused inside\n", [])
+    assert shipped().named("inside") and shipped().of_kind("op") and not shipped().named("outside")
+    jobs.otelprof("send", job.folder / "captured").finish()
+    assert shipped().named("outside")
 
 
 def test_trace_keeps_jaxs_output_and_ships_it(shipped, said, tmp_path):
