@@ -58,13 +58,13 @@ def measure_model(name: str, step, rounds: int) -> list[Result]:
         exporter = OTLPSpanExporter(os.environ["OTELPROF_ENDPOINT"])
         provider.add_span_processor(BatchSpanProcessor(exporter))
         save = torch.profiler.tensorboard_trace_handler(str(around.folder / "board"))
-        for _ in range(rounds):
+        for number in range(rounds):
             ours.append(pause_s(step, otelprof.torch.profile))
             board.append(pause_s(step, torch.profiler.profile, on_trace_ready=save))
-        for _ in range(3):
-            bridge = obvious_bridge(provider)
-            obvious.append(pause_s(step, torch.profiler.profile, on_trace_ready=bridge))
-            provider.force_flush()
+            if number % 3 == 0:
+                bridge = obvious_bridge(provider)
+                obvious.append(pause_s(step, torch.profiler.profile, on_trace_ready=bridge))
+                provider.force_flush()
         provider.shutdown()
     ours_ms, board_ms, obvious_ms = (median(times) * 1000 for times in (ours, board, obvious))
     return [

@@ -74,14 +74,14 @@ def test_a_capture_through_the_server(jobs, shipped):
     source = """
         import sys, threading, grpc, jax, otelprof, otelprof.jax as ojax
         def capture(name):
-            # A ProfileRequest: duration_ms, tools, repository_root, session_id and host_name.
+            # A ProfileRequest: options for 2 s, tools, repository_root, session_id and host_name.
             texts = {3: "xplane.pb", 5: "captured", 6: name, 7: "host"}
             fields = (bytes([n << 3 | 2, len(text)]) + text.encode() for n, text in texts.items())
             options = [("grpc.enable_http_proxy", 0)]
             with grpc.insecure_channel(f"127.0.0.1:{sys.argv[1]}", options) as channel:
                 call = channel.unary_unary("/tensorflow.ProfilerService/Profile")
                 try:
-                    call(b"\\x08\\xd0\\x0f" + b"".join(fields), timeout=60)
+                    call(b"\\x22\\x03\\x48\\xd0\\x0f" + b"".join(fields), timeout=60)
                 except grpc.RpcError:
                     print("refused", name)
         jax.numpy.ones(2)
