@@ -185,14 +185,18 @@ class _Merger:
             items.sort(key=_start_of)
 
         pairs: list[tuple[Recorded, Slice]] = []
+        uncertain = []
         for key, items in ours.items():
-            if key[0] is not None and len(items) == len(theirs[key]):
+            # On one thread, equal counts pair up in order, whatever the clocks say.
+            alone = key[0] is not None or len({item.thread.thread_id for item in items}) == 1
+            if alone and len(items) == len(theirs[key]):
                 pairs += zip(items, theirs[key], strict=True)
+            else:
+                uncertain.append(key)
         ended = [(item, work) for item, work in pairs if item.end_ns]
         self._offset_ns = _line_up(list(ended), self._offset_ns)
-        for key, items in ours.items():
-            if key[0] is None or len(items) != len(theirs[key]):
-                pairs += self._pair_by_time(items, theirs[key])
+        for key in uncertain:
+            pairs += self._pair_by_time(ours[key], theirs[key])
         copies = {id(item): work for item, work in pairs}
 
         used = set(map(id, copies.values()))

@@ -65,11 +65,9 @@ def _pop(error: BaseException | None) -> int:
     return depth
 
 
-class range:
-    """Push and pop round a block or a function. Further arguments go to `msg.format`."""
-
-    def __init__(self, msg: str, *args: object, **kwargs: object) -> None:
-        self._message = msg.format(*args, **kwargs) if args or kwargs else msg
+class _Pushed:
+    def __init__(self, message: str) -> None:
+        self._message = message
 
     def __enter__(self) -> None:
         rangePushA(self._message)
@@ -85,6 +83,13 @@ class range:
 
     def __call__(self, function: _Function) -> _Function:
         return decorate(function, self)
+
+
+def range(msg: str, *args: object, **kwargs: object) -> _Pushed:
+    """Push and pop round a block or a function. Further arguments go to `msg.format`."""
+    if compiling():
+        return contextlib.nullcontext()  # type: ignore[return-value]
+    return _Pushed(msg.format(*args, **kwargs) if args or kwargs else msg)
 
 
 def range_push(msg: str) -> int:
