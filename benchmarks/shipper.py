@@ -66,7 +66,7 @@ def at_rest() -> list[Result]:
     ]
 
 
-def million_steps(steps: int = 1_000_000, rate: int = 4000) -> list[Result]:
+def million_steps(steps: int = 1_000_000, rate: int = 2000) -> list[Result]:
     samples = []
     with surroundings() as around:
         job = start(_TORCH_JOB, steps, 9997, rate, stderr=subprocess.DEVNULL)
