@@ -1,8 +1,12 @@
 """What a job pays with no window, and with the default schedule over a long run.
 
-Two processes take turns on one core, step by step, and only one is profiled. Neighbouring steps
-see the same machine, so the median of their ratios resolves a fraction of a percent. The long run
-is computed: that ratio, plus the measured cost of a window times the schedule's windows.
+The small transformer's sequences are as long as makes a step of 30 ms on this machine. Two
+processes take turns on one core, step by step, and only one is profiled. Neighbouring steps see
+the same machine, so their ratios resolve a fraction of a percent. A pair with no profiler at all
+shows what is left of the noise.
+
+The long run is the default schedule's cycle once its gaps have stopped growing, run whole. Its
+figure compares total times, so the window and every rare slow step count.
 """
 
 import contextlib
@@ -11,30 +15,47 @@ import multiprocessing
 import os
 import sys
 import time
-from statistics import median
+from collections.abc import Iterator
+from statistics import geometric_mean, median
 
 from benchmarks.results import Result, show
 from benchmarks.surroundings import surroundings
 from otelprof._record.schedule import RECORD_AND_SAVE, backoff_schedule
 
-_LONG_RUN_STEPS = 100_000
-# A cycle ends with a warm-up step and two recorded ones. The next step is slower too.
-_CYCLE_STEPS, _DISTURBED_STEPS = 12, 4
+_STEP_S = 0.030
+_ROUNDS, _ROUND_STEPS, _SETTLING_STEPS = 6, 200, 30
+_NO_PROFILER = None
 
 
-def serve(pipe, model: str) -> None:
-    """Takes an order (profiled or not, with which wait), then does a step for each request."""
+def seconds_of(step) -> float:
+    began = time.perf_counter()
+    step()
+    return time.perf_counter() - began
+
+
+def tokens_for_a_step() -> int:
+    from benchmarks import models
+
+    def error_s(tokens: int) -> float:
+        step = models.small_transformer(tokens)
+        return abs(median(seconds_of(step) for _ in range(15)) - _STEP_S)
+
+    return min(range(8, 129, 8), key=error_s)
+
+
+def serve(pipe, tokens: int) -> None:
+    """Takes the step at which to start the default schedule, then does a step for each request."""
     import otelprof.torch
     from benchmarks import models
 
     logging.getLogger("otelprof").setLevel(logging.ERROR)
-    step = getattr(models, model)()
-    for _ in range(3):
-        step()
+    step = models.small_transformer(tokens)
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-    while (wait := pipe.recv()) is not None:
-        plan = otelprof.schedule(wait=wait, warmup=1, active=2)
-        profiler = otelprof.torch.profile(schedule=plan, record_shapes=True) if wait else None
+    while True:
+        profiler = None
+        if (first := pipe.recv()) is not _NO_PROFILER:
+            options = {"schedule": backoff_schedule, "start_step": first, "record_shapes": True}
+            profiler = otelprof.torch.profile(**options)
         with profiler or contextlib.nullcontext():
             # After the shipper has started, which keeps all the cores.
             if cores:
@@ -50,58 +71,70 @@ def serve(pipe, model: str) -> None:
             os.sched_setaffinity(0, cores)
 
 
-def paired_steps(profiled, plain, wait: int, steps: int) -> list[tuple[float, float]]:
-    profiled.send(wait), plain.send(0)
+@contextlib.contextmanager
+def two_jobs(tokens: int) -> Iterator[list]:
+    spawning = multiprocessing.get_context("spawn")
+    ends = [spawning.Pipe() for _ in range(2)]
+    jobs = [spawning.Process(target=serve, args=(far, tokens), daemon=True) for _, far in ends]
+    for job in jobs:
+        job.start()
+    pipes = [near for near, _ in ends]
+    try:
+        yield pipes
+        # An answer says that the last profiler has stopped.
+        paired_steps(*pipes, _NO_PROFILER, 0)
+    finally:
+        for job in jobs:
+            job.terminate()
+            job.join()
+
+
+def paired_steps(profiled, plain, first: int | None, steps: int) -> list[tuple[float, float]]:
+    """The times of `steps` steps, after some for the profiler and its shipper to start in."""
+    profiled.send(first), plain.send(_NO_PROFILER)
     profiled.recv(), plain.recv()
     pairs = []
-    for _ in range(steps):
+    for _ in range(_SETTLING_STEPS + steps):
         profiled.send(True)
         ours = profiled.recv()
         plain.send(True)
         pairs.append((ours, plain.recv()))
     profiled.send(False), plain.send(False)
-    return pairs
+    return pairs[_SETTLING_STEPS:]
 
 
-def measure_model(model: str, rounds: int, steps: int, windows: int) -> list[Result]:
-    spawning = multiprocessing.get_context("spawn")
-    ends = [spawning.Pipe() for _ in range(2)]
-    workers = [spawning.Process(target=serve, args=(far, model), daemon=True) for _, far in ends]
-    for worker in workers:
-        worker.start()
-    first, second = (near for near, _ in ends)
-    # One process may be the faster for good, so each takes both parts.
+def usual_step(name: str, pipes: list, first: int | None, at_most: float | None = None) -> Result:
     ratios, plain_s = [], []
-    for pipes in [(first, second), (second, first)] * rounds:
-        pairs = paired_steps(*pipes, 10**9, steps)[steps // 5 :]
+    # One process may be the faster for good, so each takes both parts.
+    for parts in [pipes, pipes[::-1]] * _ROUNDS:
+        pairs = paired_steps(*parts, first, _ROUND_STEPS)
         ratios.append(median(ours / plain for ours, plain in pairs))
         plain_s += (plain for _, plain in pairs)
-    ratio, step_s = (median(ratios[::2]) * median(ratios[1::2])) ** 0.5, median(plain_s)
+    ratio = geometric_mean([median(ratios[::2]), median(ratios[1::2])])
+    step_ms = median(plain_s) * 1e3
+    return Result(name, ratio * step_ms, step_ms, "ms", at_most)
 
-    pairs = paired_steps(first, second, _CYCLE_STEPS - 3, _CYCLE_STEPS * windows + 1)
-    window_s = median(
-        sum(ours - plain for ours, plain in pairs[end + 1 - _DISTURBED_STEPS - 1 : end + 1])
-        for end in range(_CYCLE_STEPS, len(pairs), _CYCLE_STEPS)
-    )
-    for pipe, worker in zip((first, second), workers, strict=True):
-        pipe.send(None)
-        worker.join()
-    count = sum(backoff_schedule(step) is RECORD_AND_SAVE for step in range(_LONG_RUN_STEPS))
-    long_s = _LONG_RUN_STEPS * step_s
-    name = model.replace("_", " ")
-    return [
-        Result(f"{name}: a step with no window", ratio * step_s * 1e3, step_s * 1e3, "ms", 1.005),
-        Result(
-            f"{name}: a window's whole cost, against a step", window_s * 1e3, step_s * 1e3, "ms"
-        ),
-        Result(f"{name}: a long run", long_s * ratio + count * window_s, long_s, "s", at_most=1.01),
+
+def long_run(pipes: list, first: int, steps: int) -> Result:
+    pairs = [
+        pair
+        for parts in (pipes, pipes[::-1])
+        for pair in paired_steps(*parts, first - _SETTLING_STEPS, steps)
     ]
+    ours_s, plain_s = map(sum, zip(*pairs, strict=True))
+    return Result("the default schedule over a long run", ours_s, plain_s, "s", at_most=1.01)
 
 
 def measure() -> list[Result]:
+    *_, before, last = (at for at in range(50_000) if backoff_schedule(at) is RECORD_AND_SAVE)
+    quiet = before + 100
     # distilgpt2's steps of seconds vary by far more than this cost, so it would show only noise.
-    with surroundings():
-        return measure_model("small_transformer", 4, 150, 7)
+    with surroundings(), two_jobs(tokens_for_a_step()) as pipes:
+        return [
+            usual_step("a step with no profiler on either side", pipes, _NO_PROFILER),
+            usual_step("a step with no window", pipes, quiet, at_most=1.005),
+            long_run(pipes, quiet, last - before),
+        ]
 
 
 if __name__ == "__main__":

@@ -24,10 +24,10 @@ def _training(model, batches, loss_of) -> Callable[[], None]:
     return step
 
 
-def small_transformer() -> Callable[[], None]:
+def small_transformer(tokens: int = 16) -> Callable[[], None]:
     layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
     model = torch.nn.TransformerEncoder(layer, 6)
-    return _training(model, torch.randn(2, 16, 64), lambda x: model(x).square().mean())
+    return _training(model, torch.randn(2, tokens, 64), lambda x: model(x).square().mean())
 
 
 def distilgpt2() -> Callable[[], None]:

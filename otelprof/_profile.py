@@ -5,7 +5,8 @@ from types import TracebackType
 from typing_extensions import Self, Unpack
 
 from otelprof import _surroundings
-from otelprof._record.compiling import compiling, outside_graph
+from otelprof._record.compiling import outside_graph
+from otelprof._record.current import current
 from otelprof._record.schedule import ProfilerAction, Schedule
 from otelprof._record.session import Session
 from otelprof._settings import Options
@@ -38,7 +39,7 @@ class profile:
 
     def step(self, *, samples: int | None = None, tokens: int | None = None) -> None:
         """End a step and begin the next. `samples` and `tokens` are what this rank did in it."""
-        if compiling():
+        if current.compiling():
             outside_graph(self._session.step, samples, tokens)
         else:
             self._session.step(samples, tokens)

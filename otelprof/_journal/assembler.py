@@ -8,7 +8,7 @@ from otelprof._journal import ranges
 from otelprof._journal.reader import Record
 from otelprof._journal.state import Happening, Period, Recorded, State
 from otelprof._spool import records
-from otelprof._spool.records import BEGIN, TYPE_BITS, Label, Thread
+from otelprof._spool.records import BEGIN, NEXT_STEP, TYPE_BITS, Label, Thread
 
 _MAX_THREADS = 8192
 _MAX_LATENESS = 64
@@ -37,6 +37,9 @@ class Assembler:
                 state.last_ns = time_ns
             if not isinstance(what, int):
                 self._note(what, time_ns)
+                continue
+            if what == NEXT_STEP:
+                self._next_step(lane, time_ns)
                 continue
             label = labels.get(what >> TYPE_BITS, _UNNAMED)
             thread = threads.get(lane) or Thread(lane, 0, "")
@@ -163,6 +166,12 @@ class Assembler:
                 period.reason = "recovered"
             state.recovering, state.stalled_at_ns = False, None
         self._close(time_ns)
+
+    def _next_step(self, ended: int, time_ns: int) -> None:
+        period = self._state.current
+        lap, lane, offset_ns = period.lap, period.thread.lane, period.clock_offset_ns
+        self._ended(records.Ended(ended, lap), time_ns)
+        self._began(records.Began(ended + 1, lap, lane, offset_ns), time_ns)
 
     def _close(self, time_ns: int) -> None:
         state, period = self._state, self._state.current

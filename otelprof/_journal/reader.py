@@ -8,9 +8,19 @@ import msgspec
 from msgspec import Struct
 
 from otelprof._spool import folder
-from otelprof._spool.records import BEGIN, END, HEAD, NOTE, SEGMENT_BYTES, TYPE_BITS, Gap, Note
+from otelprof._spool.records import (
+    BEGIN,
+    END,
+    HEAD,
+    NEXT_STEP,
+    NOTE,
+    SEGMENT_BYTES,
+    TYPE_BITS,
+    Gap,
+    Note,
+)
 
-# A note, or a plain range's tag. Then the lane of a plain range, and the time.
+# A note, or the tag of a record that has none. Then the latter's second word, and the time.
 Record = tuple[Note | int, int, int]
 
 _TYPE_MASK = (1 << TYPE_BITS) - 1
@@ -50,8 +60,8 @@ def parse(data: bytes, near_ns: int) -> tuple[list[Record], int]:
     offset, last, unpack = 0, len(data) - HEAD.size, HEAD.unpack_from
     while offset <= last:
         head = unpack(data, offset)
-        if BEGIN <= head[0] & _TYPE_MASK <= END:
-            # A plain range has no checksum, so it has to be plausible.
+        if BEGIN <= head[0] & _TYPE_MASK <= END or head[0] == NEXT_STEP:
+            # These have no checksum, so they have to be plausible.
             if not (
                 head[0] < _MAX_TAG and head[1] and head[2] and abs(head[2] - near_ns) < _FAR_NS
             ):

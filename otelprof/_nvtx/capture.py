@@ -15,7 +15,7 @@ def install() -> Callable[[], None]:
     patches = Patches()
     patches.on_undo(stacks.forget_captured)
     patches.on_undo(started.forget_all)
-    patches.on_undo(before_step_ends(stacks.end_leaked))
+    patches.on_undo(before_step_ends(stacks.end_leaked, stacks.in_use))
 
     def on_torch(module: Any) -> None:
         capture_torch(module, patches)

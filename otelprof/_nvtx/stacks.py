@@ -91,6 +91,8 @@ class _ThreadDomains(threading.local):
 
 
 _stacks: "weakref.WeakSet[Stack]" = weakref.WeakSet()
+# Its references, which C alone can count and copy.
+in_use: "set[weakref.ref[Stack]]" = _stacks.data  # type: ignore[attr-defined]
 _thread = _ThreadDomains()
 _tasks: "weakref.WeakKeyDictionary[object, _Domains]" = weakref.WeakKeyDictionary()
 
@@ -109,6 +111,6 @@ def end_leaked() -> None:
 
 def forget_captured() -> None:
     """Once other libraries' pops are no longer seen, their pushes must not stay."""
-    for reference in _stacks.data.copy():  # type: ignore[attr-defined]
+    for reference in in_use.copy():
         if stack := reference():
             stack.forget_captured()

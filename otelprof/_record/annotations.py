@@ -1,7 +1,7 @@
 """What front ends and hooks record besides ranges. With no profiler running, all do nothing."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import TypeVar
 
 from otelprof._model import Attributes, Kind
@@ -9,11 +9,11 @@ from otelprof._record.current import current
 from otelprof._record.ranges import Range
 from otelprof._record.tables import Lane, lane_number
 from otelprof._record.values import text
-from otelprof._spool.records import Annotated, Event, Interval, Label, Memory
+from otelprof._spool.records import HEAD, Annotated, Event, Interval, Label, Memory, encode_note
 
 _Callback = TypeVar("_Callback")
 
-step_callbacks: list[Callable[[], None]] = []
+step_callbacks: list[tuple[Callable[[], None], Sized | None]] = []
 stop_callbacks: list[Callable[[float], None]] = []
 
 
@@ -59,6 +59,23 @@ def annotate_step(attributes: Attributes, add: bool = False, step: int | None = 
         journal.note(Annotated(attributes, add, step))
 
 
+def step_annotator(attributes: Attributes) -> Callable[[], None]:
+    """`annotate_step` with `add`, encoded once for the many steps that have the same to say."""
+    record = encode_note(Annotated(attributes, add=True), 0)
+    tag, checksum, _ = HEAD.unpack_from(record)
+    payload = record[HEAD.size :]
+
+    def annotate() -> None:
+        if journal := current.journal:
+            timed = HEAD.pack(tag, checksum, time.monotonic_ns()) + payload
+            try:
+                journal.write(timed)
+            except ValueError:
+                journal.overflow(timed, 0)
+
+    return annotate
+
+
 def record_memory(device: str, allocated: int, reserved: int, peak: int) -> None:
     if journal := current.journal:
         journal.note(Memory(device, allocated, reserved, peak))
@@ -69,9 +86,12 @@ def _register(callbacks: list[_Callback], callback: _Callback) -> Callable[[], N
     return lambda: callbacks.remove(callback)
 
 
-def before_step_ends(callback: Callable[[], None]) -> Callable[[], None]:
-    """Call back on the stepping thread at each step's end. Returns the undo."""
-    return _register(step_callbacks, callback)
+def before_step_ends(callback: Callable[[], None], work: Sized | None = None) -> Callable[[], None]:
+    """Call back on the stepping thread at each step's end. Returns the undo.
+
+    While `work` is empty, idle steps leave the call out, but for one a second.
+    """
+    return _register(step_callbacks, (callback, work))
 
 
 def before_stop(callback: Callable[[float], None]) -> Callable[[], None]:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Current:
-    __slots__ = ("bridge", "compiling", "journal", "session", "shadowed")
+    __slots__ = ("bridge", "compiling", "journal", "session", "shadowed", "stepping_thread")
 
     def __init__(self) -> None:
         self.clear()
@@ -22,6 +22,8 @@ class Current:
     def clear(self) -> None:
         self.journal: Journal | None = None
         self.session: Session | None = None
+        # The thread that began the session's current period.
+        self.stepping_thread = 0
         self.compiling: Callable[[], bool] = compiling
         # Set while a framework's profiler records.
         self.bridge: Bridge | None = None

@@ -7,16 +7,19 @@ from otelprof._record.schedule import (
     NONE,
     RECORD,
     RECORD_AND_SAVE,
+    Cycles,
     ProfilerAction,
     Schedule,
     action_in_window,
     as_action,
+    backoff_schedule,
 )
 from otelprof._settings import Settings
 from otelprof._spool.documents import Capture
 
 _CAPTURE_WARMUP = 1
 _CAPTURE_SEARCH_STEPS = 200
+_LOOK_AHEAD_STEPS = 32
 
 
 class Decision(NamedTuple):
@@ -28,7 +31,7 @@ class Decision(NamedTuple):
     profiled: bool = False
 
 
-_IDLE = Decision()
+IDLE = Decision()
 
 
 class Plan:
@@ -52,12 +55,21 @@ class Plan:
             if action is not NONE:
                 captured, ranks = True, capture.ranks or ranks
         if action is NONE and not always:
-            return _IDLE
+            return IDLE
         profiled = action is not NONE and self._has_framework
         if ranks is not None and rank not in ranks:
             return Decision(NONE, always, False, profiled)
         records = action is RECORD or action is RECORD_AND_SAVE
         return Decision(action, always or records, captured, profiled)
+
+    def idle_until(self, step: int) -> int:
+        """A step up to which none from `step` on needs a decision, unless a capture is accepted."""
+        schedule = self.schedule
+        # Any other schedule may keep state, and so is asked once a step, as torch asks it.
+        if self._capture is None and (schedule is backoff_schedule or type(schedule) is Cycles):
+            ahead = range(step, step + _LOOK_AHEAD_STEPS)
+            return next((at for at in ahead if schedule(at) is not NONE), ahead.stop)
+        return step
 
     def accept(self, capture: Capture, step: int, steps_done: int) -> bool:
         """Plan a capture on the first free steps that are still ahead. False: ask again later."""

@@ -25,7 +25,7 @@ _NOTHING: Any = contextlib.nullcontext()
 class Range:
     """A context manager and decorator. It holds no state, so threads and tasks can share one."""
 
-    __slots__ = ("_begin", "_end", "_label", "_name", "_passed")
+    __slots__ = ("_label", "_name", "_passed", "begin_tag", "end_tag")
 
     def __init__(
         self, name: str, kind: Kind = "range", phase: str | None = None, passed: bool = True
@@ -36,16 +36,16 @@ class Range:
         label = Label(self._name, kind, phase)
         number = tables.number_of(label)
         self._label = number or label
-        self._begin = number << TYPE_BITS | BEGIN if number else 0
-        self._end = number << TYPE_BITS | END if number else 0
+        self.begin_tag = number << TYPE_BITS | BEGIN if number else 0
+        self.end_tag = number << TYPE_BITS | END if number else 0
 
     def __enter__(self) -> None:
         journal = current.journal
         if journal is None or current.compiling():
             return
-        if current.bridge is None and self._begin and _get_running_loop() is None:
+        if current.bridge is None and self.begin_tag and _get_running_loop() is None:
             try:
-                journal.write(_pack(self._begin, thread_lane.number, monotonic_ns()))
+                journal.write(_pack(self.begin_tag, thread_lane.number, monotonic_ns()))
                 return
             except ValueError:
                 pass
@@ -60,9 +60,9 @@ class Range:
         journal = current.journal
         if journal is None or current.compiling():
             return
-        if kind is None and current.bridge is None and self._end and _get_running_loop() is None:
+        if kind is None and current.bridge is None and self.end_tag and _get_running_loop() is None:
             try:
-                journal.write(_pack(self._end, thread_lane.number, monotonic_ns()))
+                journal.write(_pack(self.end_tag, thread_lane.number, monotonic_ns()))
                 return
             except ValueError:
                 pass

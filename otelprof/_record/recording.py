@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 
@@ -43,6 +44,15 @@ _ROUNDS_PER_MEMORY = 10
 _ROUNDS_PER_TOUCH = 7200
 
 _profilers = itertools.count()
+_recordings: "weakref.WeakSet[Recording]" = weakref.WeakSet()
+
+
+def _mark_inherited() -> None:
+    for recording in _recordings:
+        recording.inherited = True
+
+
+os.register_at_fork(after_in_child=_mark_inherited)
 
 
 def _python_stacks(stepping_thread: int) -> str:
@@ -67,11 +77,14 @@ class Recording:
         self, settings: Settings, destination: Destination, find_group: Callable[[], Group | None]
     ) -> None:
         self._settings, self._destination, self._find_group = settings, destination, find_group
-        self._pid, self._stepping_thread = os.getpid(), threading.get_ident()
+        # This is a forked child's copy, which must leave the spool alone.
+        self.inherited = False
+        _recordings.add(self)
+        self._stepping_thread = threading.get_ident()
         self.identified = identify(settings, find_group())
         self.capture: Capture | None = None
-        # The period that is running and its start, for a spool that has to be made again.
-        self.period: tuple[Began, int] | None = None
+        # Gives the period that is running and its start, for a spool that has to be made again.
+        self.period: Callable[[], tuple[Began, int]] | None = None
         self._manifest = Manifest(
             nonce=b"",
             profiler=next(_profilers),
@@ -99,11 +112,6 @@ class Recording:
         self._leaving = threading.Event()
         self._tending = threading.Lock()
         threading.Thread(target=self._tend, name="otelprof", daemon=True).start()
-
-    @property
-    def inherited(self) -> bool:
-        """This is a forked child's copy, which must leave the spool alone."""
-        return os.getpid() != self._pid
 
     def settle_identity(self) -> None:
         """Look again: process groups and some launchers' variables come after the start."""
@@ -217,7 +225,7 @@ class Recording:
                 self._make_spool()
             self.journal.restart()
             if self.period is not None:
-                self.journal.note(*self.period)
+                self.journal.note(*self.period())
         if self._shipper is not None:
             self._shipper.keep_running()
 

@@ -7,15 +7,17 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from otelprof import _attributes as names
 from otelprof._destination import resolve_destination
 from otelprof._errors import UsageError
-from otelprof._guard import guard, warn, warn_once
+from otelprof._guard import guard, pass_on_if_signalled, warn, warn_once
 from otelprof._record import annotations
 from otelprof._record.current import current
 from otelprof._record.membership import Group
 from otelprof._record.overhead import Overhead
-from otelprof._record.plan import Decision, Plan
+from otelprof._record.plan import IDLE, Decision, Plan
 from otelprof._record.recording import Recording
 from otelprof._record.schedule import (
     NONE,
@@ -29,7 +31,12 @@ from otelprof._record.tables import lane_number
 from otelprof._record.values import failure_of, whole_number
 from otelprof._record.window import Framework, Windows
 from otelprof._settings import Settings, resolve_settings, sdk_disabled
-from otelprof._spool.records import Annotated, Began, Ended, Note
+from otelprof._spool.records import HEAD, NEXT_STEP, Annotated, Began, Ended, Note
+
+# How long steps go by short records. A full one brings the wall clock up to date.
+_SHORT_RECORDS_NS = 10**9
+# A second of steps cannot take a number from here past the 32 bits that it has.
+_SHORT_NUMBERS = 1 << 31
 
 
 class Surroundings(Protocol):
@@ -106,6 +113,8 @@ class Session:
         self._explicit = self._in_step = self._was_profiled = self._identified = False
         self._steps_done = self._lap = 0
         self._last_number: int | None = None
+        # Until then, this step number may end in a short record.
+        self._short_until_ns = self._short_number = self._idle_until = 0
         self._overhead: Overhead | None = Overhead()
         self._recording = open_recording(self.settings, self._surroundings.find_group)
         self._windows = Windows(self._framework, self._recording)
@@ -144,6 +153,8 @@ class Session:
             with guard("stopping the profiler"):
                 failed = failure_of(error) is not None
                 interrupted = self._in_step and (failed or self._explicit)
+                if interrupted:
+                    self._call_step_hooks()
                 ended_ns = self._end(self.step_num if interrupted else None, error)
                 self._windows.move_to(None)
                 # The framework's own pause is not time spent waiting for delivery.
@@ -188,8 +199,34 @@ class Session:
     def _step(self, samples: object, tokens: object) -> None:
         if samples is not None or tokens is not None:
             self._count(samples, tokens)
-        if not self._explicit:
-            self._begin(self.step_num + 1, self._end(self.step_num))
+        if self._explicit:
+            return
+        number, recording, decision = self.step_num, self._recording, None
+        short = (
+            number == self._short_number
+            and time.monotonic_ns() < self._short_until_ns
+            and threading.get_ident() == current.stepping_thread
+        )
+        self._call_step_hooks(all_of_them=not short)
+        if short and recording is not None:
+            if number + 1 >= self._idle_until or recording.capture is not None:
+                decision = self._decide(number + 1, self._steps_done + 1)
+                self._idle_until = self._plan.idle_until(number + 2)
+            if decision is None or decision is IDLE:
+                # From one idle step to the next, as nearly all are: `_end` and `_begin` in short.
+                now = time.monotonic_ns()
+                try:
+                    recording.journal.write(HEAD.pack(NEXT_STEP, number, now))
+                except ValueError as error:
+                    pass_on_if_signalled(error)
+                else:
+                    if self._overhead is not None:
+                        self._overhead.add_step(now - self._began_ns, False)
+                    self._last_number, self._began_ns = number, now
+                    self.step_num = self._short_number = number + 1
+                    self._steps_done += 1
+                    return
+        self._begin(number + 1, self._end(number), decision)
 
     def _begin_step(self, number: int) -> bool:
         if self._explicit and self._in_step:
@@ -203,6 +240,7 @@ class Session:
 
     def _end_step(self, error: BaseException | None) -> None:
         if self._explicit and self._in_step:
+            self._call_step_hooks()
             self._begin(None, self._end(self.step_num, error))
 
     def _raise_user_error(self) -> None:
@@ -225,15 +263,19 @@ class Session:
         last = self._last_number
         return self._lap + (number is not None and last is not None and number <= last)
 
-    def _end(self, number: int | None, error: BaseException | None = None) -> int:
-        """End the current period, as step `number` or as work outside any step."""
-        if number is not None and current.session is self:
-            for callback in list(annotations.step_callbacks):
+    def _call_step_hooks(self, all_of_them: bool = True) -> None:
+        if current.session is self:
+            for callback, work in annotations.step_callbacks[:]:
                 try:
-                    callback()
+                    if all_of_them or work is None or work:
+                        callback()
                 except Exception:
                     with guard("a step hook"):
                         raise
+
+    def _end(self, number: int | None, error: BaseException | None = None) -> int:
+        """End the current period, as step `number` or as work outside any step."""
+        self._short_until_ns = self._idle_until = 0
         if self._windows.number:
             self._windows.leave_step()
         now = time.monotonic_ns()
@@ -258,7 +300,7 @@ class Session:
             self._recording.settle_identity()
             self._surroundings.attach(self, self.settings.phases)
 
-    def _decide(self, number: int | None) -> Decision:
+    def _decide(self, number: int | None, steps_done: int) -> Decision:
         if number is None:
             # Between explicit steps, things stay as they are until a window ends.
             if self._decision.action is not RECORD_AND_SAVE:
@@ -268,16 +310,19 @@ class Session:
         if recording is not None:
             rank = recording.identified.identity.rank
             capture = recording.capture
-            if capture is not None and self._plan.accept(capture, number, self._steps_done):
+            if capture is not None and self._plan.accept(capture, number, steps_done):
                 recording.capture = None
-        return self._plan.decide(number, self._steps_done, rank)
+        return self._plan.decide(number, steps_done, rank)
 
-    def _begin(self, number: int | None, ended_ns: int) -> None:
+    def _begin(self, number: int | None, ended_ns: int, decision: Decision | None = None) -> None:
         """Make the schedule's transition, and begin a step or the time between two."""
-        before, decision, windows = self._decision, self._decide(number), self._windows
+        before, windows = self._decision, self._windows
+        decision = decision or self._decide(number, self._steps_done)
         self._decision, self._in_step = decision, number is not None
         if number is not None:
             self.step_num = number
+        if current.session is self:
+            current.stepping_thread = threading.get_ident()
         windows.for_user = not before.captured
         closing = windows.action is RECORD_AND_SAVE
         moved = False
@@ -285,7 +330,7 @@ class Session:
             moved = windows.move_to(decision.action, complain=not self._explicit)
         self._began_ns = now = time.monotonic_ns() if moved or self._steps_done < 2 else ended_ns
         paused_ns = now - ended_ns if moved and self._framework is not None else 0
-        began = Began(
+        self._began = began = Began(
             number,
             self._lap_of(number),
             lane_number(),
@@ -302,10 +347,18 @@ class Session:
         if closing and not before.captured and self._framework is not None:
             self._after_window()
         if self._recording is not None:
-            self._recording.period = began, now
+            self._recording.period = self._period
             self._recording.journal.note(began, now)
+            settled = self._steps_done > 1 and began.lap == self._lap and not self._explicit
+            if decision is IDLE and settled and number is not None and 0 < number < _SHORT_NUMBERS:
+                self._short_number = number
+                self._short_until_ns = 0 if began.disturbed else now + _SHORT_RECORDS_NS
         if number is not None and windows.number:
             windows.enter_step(number)
+
+    def _period(self) -> tuple[Began, int]:
+        number = self._short_number if self._short_until_ns else self._began.number
+        return replace(self._began, number=number), self._began_ns
 
     def _after_window(self) -> None:
         if self._plan.schedule is None:

@@ -23,6 +23,8 @@ _label_bytes = 0
 _threads: dict[int, Thread] = {}
 _lane_numbers = itertools.count(1)
 _task_lanes: "weakref.WeakKeyDictionary[Any, Lane]" = weakref.WeakKeyDictionary()
+# Empty while no asyncio task has a lane, and quicker to ask than the event loop.
+tasks_with_lanes: dict[object, object] = _task_lanes.data  # type: ignore[attr-defined]
 
 # Where definitions go: every open journal, since a shadowed one will need them later.
 listeners: list[Journal] = []

@@ -66,8 +66,8 @@ class LoopSession(Session):
         self.paused = False
         self._begin(self.step_num, self._end(None))
 
-    def _begin(self, number: int | None, ended_ns: int) -> None:
-        super()._begin(None if self.paused else number, ended_ns)
+    def _begin(self, number: int | None, ended_ns: int, decision: Decision | None = None) -> None:
+        super()._begin(None if self.paused else number, ended_ns, decision)
 
     def _explain_silence(self) -> None:
         # The usual advice for no steps at all is to call `step()`, which here is our job.

@@ -3,7 +3,8 @@
 Every record starts with `HEAD`: a tag, a second word and a monotonic time in nanoseconds. The
 tag's low bits give the type. A plain range's BEGIN or END is just that, with the label's number in
 the tag and the lane's in the second word. A NOTE has a payload's length in the tag and its CRC in
-the second word, and the MessagePack payload follows, padded to a whole `HEAD`.
+the second word, and the MessagePack payload follows, padded to a whole `HEAD`. NEXT_STEP is a whole
+tag. It ends the step whose number is its second word, and begins the next, in which nothing ships.
 
 A reader may meet a record that is half written. Neither half of a whole `HEAD` is zero.
 
@@ -22,6 +23,7 @@ from otelprof._model import Attributes, Kind
 HEAD = struct.Struct("<IIQ")
 TYPE_BITS = 2
 BEGIN, END, NOTE = 1, 2, 3
+NEXT_STEP = 1 << TYPE_BITS
 SEGMENT_BYTES = 1 << 20
 
 

@@ -14,12 +14,10 @@ from otelprof._torch.phases import (
     forward,
     optimizer,
     sharding,
-    timing,
 )
 
 # `device` is last, so that at a step's end it sees what the others close.
 _PARTS = (
-    timing,
     data,
     forward,
     backward,

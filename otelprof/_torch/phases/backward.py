@@ -18,7 +18,7 @@ from otelprof._model import Attributes
 from otelprof._patching import Patches
 from otelprof._record.annotations import before_step_ends
 from otelprof._record.tables import lane_number
-from otelprof._torch.phases.timing import Entry, Phase, in_autograd, thread
+from otelprof._torch.phases.timing import NO_GRAPH_TASK, Entry, Phase, graph_task, thread
 from otelprof._torch.uncompiled import see_through, uncompiled
 
 _BACKWARD = Phase("backward")
@@ -103,7 +103,7 @@ def install(patches: Patches) -> None:
         def run_backward(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or not patches.active:
                 return run(*args, **kwargs)
-            if thread.inside in _NOT_THE_JOBS or in_autograd():
+            if thread.inside in _NOT_THE_JOBS or graph_task() != NO_GRAPH_TASK:
                 return run(*args, **kwargs)
             if _expecting and args and kwargs.get("accumulate_grad"):
                 return _BACKWARD.finish(_BACKWARD.begin(), _run_and_wait, (run, *args), kwargs)
@@ -115,5 +115,5 @@ def install(patches: Patches) -> None:
     patches.wrap(torch.autograd, "_engine_run_backward", timed)
     if torch.distributed.is_available():
         patches.wrap(torch.distributed.Reducer, "prepare_for_backward", _noting_reducer)
-        patches.on_undo(before_step_ends(_expecting.clear))
+        patches.on_undo(before_step_ends(_expecting.clear, _expecting))
         patches.on_undo(_expecting.clear)

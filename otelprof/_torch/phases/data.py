@@ -1,20 +1,19 @@
 """The wait for a `DataLoader`, and the shapes and size of what it gave the step."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import dataloader
 
 from otelprof import _attributes as names
-from otelprof._guard import guard
+from otelprof._guard import guard, pass_on_if_signalled
 from otelprof._model import Attributes
 from otelprof._patching import Patches
-from otelprof._record.annotations import annotate_step, before_step_ends
+from otelprof._record.annotations import annotate_step, before_step_ends, step_annotator
 from otelprof._record.current import current
 from otelprof._record.values import leaves_of
 from otelprof._torch.phases.timing import Phase, thread, timed_as
@@ -29,12 +28,16 @@ _Shapes = tuple[tuple[int, ...], ...]
 def _shapes_in(batch: Any) -> _Shapes:
     kind = type(batch)
     items = batch.values() if kind is dict else batch if kind in (list, tuple) else (batch,)
-    shapes = []
-    for item in itertools.islice(items, _MAX_TENSORS):
-        if type(item) is not torch.Tensor or item.is_nested:
-            return _shapes_in_any(batch)
-        shapes.append(item.shape)
-    return tuple(shapes)
+    shapes: _Shapes = ()
+    try:
+        for item in items:
+            if type(item) is not Tensor or len(shapes) == _MAX_TENSORS:
+                return _shapes_in_any(batch)
+            shapes += (item.shape,)
+    except RuntimeError as error:  # A nested tensor has no one shape.
+        pass_on_if_signalled(error)
+        return _shapes_in_any(batch)
+    return shapes
 
 
 def _shapes_in_any(batch: object) -> _Shapes:
@@ -47,50 +50,59 @@ def _shapes_in_any(batch: object) -> _Shapes:
     return tuple(shapes[:_MAX_TENSORS])
 
 
-@functools.lru_cache(maxsize=256)
-def _measure(shapes: _Shapes, batch_size: int | None) -> tuple[tuple[str, ...], int, int]:
-    """A batch's shapes as text, its elements and its samples."""
-    leading = next((shape[:2] for shape in shapes if shape), (0,))
-    # A time-major batch has its samples along the second dimension.
-    samples = batch_size if batch_size is not None and batch_size in leading else leading[0]
-    texts = tuple(f"[{','.join(map(str, shape))}]" for shape in shapes)
-    return texts, sum(map(math.prod, shapes)), samples
+def _counts(shapes: tuple[str, ...], elements: int, samples: int) -> Attributes:
+    counts: Attributes = ((names.BATCH_SHAPES, shapes), (names.BATCH_ELEMENTS, elements))
+    return (*counts, (names.SAMPLES, samples)) if samples else counts
+
+
+class _Size:
+    __slots__ = ("annotate", "batch_size", "elements", "samples", "shapes", "texts")
+
+    def __init__(self, shapes: _Shapes, batch_size: int | None) -> None:
+        self.shapes, self.batch_size = shapes, batch_size
+        leading = next((shape[:2] for shape in shapes if shape), (0,))
+        # A time-major batch has its samples along the second dimension.
+        self.samples = batch_size if batch_size and batch_size in leading else leading[0]
+        self.texts = tuple(f"[{','.join(map(str, shape))}]" for shape in shapes)
+        self.elements: int = sum(map(math.prod, shapes))
+        self.annotate = step_annotator(_counts(self.texts, self.elements, self.samples))
+
+
+_size_of = functools.lru_cache(maxsize=256)(_Size)
 
 
 class _Batches:
     """What was loaded since the last step ended. With `step_range`, that is between steps."""
 
     def __init__(self) -> None:
-        self._clear()
-
-    def _clear(self) -> None:
-        self._largest: tuple[int, tuple[str, ...]] = (-1, ())
+        self._latest = _Size((), None)
+        self._largest: _Size | None = None
         self._elements = self._samples = 0
 
     @uncompiled
     def add(self, batch: object, iterator: Any) -> None:
         try:
             if shapes := _shapes_in(batch):
-                size = getattr(iterator._index_sampler, "batch_size", None)
-                texts, elements, samples = _measure(shapes, size if type(size) is int else None)
-                self._elements += elements
-                self._samples += samples
-                if elements > self._largest[0]:
-                    self._largest = (elements, texts)
+                given = getattr(iterator._index_sampler, "batch_size", None)
+                size, batch_size = self._latest, given if type(given) is int else None
+                if shapes != size.shapes or batch_size != size.batch_size:
+                    size = self._latest = _size_of(shapes, batch_size)
+                self._elements += size.elements
+                self._samples += size.samples
+                if self._largest is None or size.elements > self._largest.elements:
+                    self._largest = size
         except Exception:
             with guard("reading a batch's shapes"):
                 raise
 
     def report(self) -> None:
-        if shapes := self._largest[1]:
-            counts: Attributes = (
-                (names.BATCH_SHAPES, shapes),
-                (names.BATCH_ELEMENTS, self._elements),
-            )
-            if self._samples:
-                counts += ((names.SAMPLES, self._samples),)
-            self._clear()
-            annotate_step(counts, add=True)
+        largest, elements, samples = self._largest, self._elements, self._samples
+        if largest is not None:
+            self._largest, self._elements, self._samples = None, 0, 0
+            if elements == largest.elements and samples == largest.samples:
+                largest.annotate()
+            else:
+                annotate_step(_counts(largest.texts, elements, samples), add=True)
 
 
 def install(patches: Patches) -> None:

@@ -40,9 +40,12 @@ class DeviceClock:
     """Follows the stream that is current when an outermost phase begins. Never raises or waits."""
 
     def __init__(self) -> None:
+        # Those that were in use when it started to run.
+        self.devices: list[int] = []
         self.reset()
 
     def reset(self) -> None:
+        self.devices.clear()
         self.running = False
         # Graph captures under way on any thread. Querying an event during one would abort it.
         self.captures = 0
@@ -103,7 +106,7 @@ class DeviceClock:
         if not self._failed and (devices := _used_devices()):
             chosen = torch.cuda.current_device()
             self._device = chosen if chosen in devices else devices[0]
-            self.running = True
+            self.devices[:], self.running = devices, True
 
     def read_finished(self) -> None:
         if not self.running or self._capturing():
@@ -212,6 +215,6 @@ def install(patches: Patches) -> None:
     patches.on_undo(clock.reset)
     patches.wrap(torch.cuda.CUDAGraph, "capture_begin", _before_capture)
     patches.wrap(torch.cuda.CUDAGraph, "capture_end", _after_capture)
-    patches.on_undo(before_step_ends(_end_step))
+    patches.on_undo(before_step_ends(_end_step, clock.devices))
     patches.on_undo(before_stop(lambda seconds: clock.read_finished()))
     clock.look_for_device()

@@ -1,7 +1,7 @@
 """The forward phase: each call of a module that is not inside another.
 
 torch's global module hooks would slow every nested call, and the compiler would trace them. So we
-stand in for `Module._call_impl`, and hand everyone but an outermost call the real method.
+stand in for `Module._call_impl`, as `outermost.py` describes.
 
 Compiled code checks that `Module` is as it was when it was compiled. Once anything is compiled,
 we therefore leave `Module` alone, and stand in only on the classes that the job calls outermost.
@@ -20,14 +20,19 @@ from torch.nn import Module
 from otelprof._guard import guard
 from otelprof._patching import Patches
 from otelprof._record.annotations import before_step_ends
-from otelprof._torch.phases.timing import Phase, in_autograd, thread
+from otelprof._torch.phases import outermost
+from otelprof._torch.phases.outermost import FORWARD, OUTERMOST
+from otelprof._torch.phases.timing import NO_GRAPH_TASK, graph_task, thread
 from otelprof._torch.uncompiled import compiler_is_watching, see_through, uncompiled
 
-_FORWARD = Phase("forward")
 _MODULE_CALL = Module._wrapped_call_impl.__code__
-# An optimizer's closure runs the model. Under any other phase, a module is that phase's work.
-_OUTERMOST = (None, "optimizer")
 _MAX_SCOUTED_EVENTS = 200_000
+
+
+@uncompiled
+def _is_outermost() -> bool:
+    # On autograd's threads, a module is an activation checkpoint's recomputation.
+    return thread.inside in OUTERMOST and graph_task() == NO_GRAPH_TASK
 
 
 class _TimedCallImpl:
@@ -42,14 +47,13 @@ class _TimedCallImpl:
             return self._function
         if is_dynamo_compiling():
             return functools.partial(self._function, module)
-        # On autograd's threads, a module is an activation checkpoint's recomputation.
-        if (
-            thread.inside in _OUTERMOST
-            and sys._getframe(1).f_code is _MODULE_CALL
-            and not in_autograd()
-        ):
-            return functools.partial(_FORWARD.run, self._function, module)
+        if sys._getframe(1).f_code is _MODULE_CALL and _is_outermost():
+            return MethodType(self._timed, module)
         return MethodType(self._function, module)
+
+    @see_through
+    def _timed(self, /, *args: Any, **kwargs: Any) -> Any:
+        return FORWARD.finish(FORWARD.begin(), self._function, args, kwargs)
 
 
 class _TimedCompiledCall:
@@ -63,8 +67,8 @@ class _TimedCompiledCall:
 
     @see_through
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and thread.inside in _OUTERMOST and not in_autograd():
-            return _FORWARD.run(self.__wrapped__, *args, **kwargs)
+        if not is_dynamo_compiling() and _is_outermost():
+            return FORWARD.finish(FORWARD.begin(), self.__wrapped__, args, kwargs)
         return self.__wrapped__(*args, **kwargs)
 
 
@@ -77,18 +81,20 @@ class _Scout:
     """Watches one step with Python's profiling hook, to learn which modules are outermost."""
 
     def __init__(self, patches: Patches) -> None:
-        self.wanted = False
+        self._stop_asking: Callable[[], None] | None = None
         self._patches = patches
         self._events_left = 0
         self._compiled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         patches.on_undo(self._release)
 
+    def want(self) -> None:
+        self._stop_asking = self._stop_asking or before_step_ends(self.look)
+
     def look(self) -> None:
-        """End the look that is under way, or begin one if it is wanted and the hook is free."""
+        """End the look that is under way, or begin one if the hook is free."""
         if sys.getprofile() == self._see:
-            self.wanted = False
-            self.pause()
-        elif self.wanted and sys.getprofile() is None:
+            self._finish()
+        elif sys.getprofile() is None:
             self._events_left = _MAX_SCOUTED_EVENTS
             sys.setprofile(self._see)
 
@@ -100,11 +106,9 @@ class _Scout:
     def _see(self, frame: FrameType, event: str, argument: object) -> None:
         self._events_left -= 1
         if self._events_left < 0 or not self._patches.active:
-            self.wanted = False
-            sys.setprofile(None)
+            self._finish()
         elif frame.f_code is _MODULE_CALL and event == "call":
-            outermost = thread.inside in _OUTERMOST and not in_autograd()
-            if outermost and not compiler_is_watching():
+            if _is_outermost() and not compiler_is_watching():
                 self._adopt(frame.f_locals["self"])
 
     @uncompiled
@@ -117,8 +121,15 @@ class _Scout:
                 vars(module)["_compiled_call_impl"] = _TimedCompiledCall(compiled)
                 self._compiled[id(module)] = module
 
-    def _release(self) -> None:
+    @uncompiled
+    def _finish(self) -> None:
         self.pause()
+        stop_asking, self._stop_asking = self._stop_asking, None
+        if stop_asking is not None:
+            stop_asking()
+
+    def _release(self) -> None:
+        self._finish()
         for module in list(self._compiled.values()):
             if isinstance(timed := vars(module).get("_compiled_call_impl"), _TimedCompiledCall):
                 vars(module)["_compiled_call_impl"] = timed.__wrapped__
@@ -127,13 +138,12 @@ class _Scout:
 def install(patches: Patches) -> None:
     on_every_module, scout = Patches(), _Scout(patches)
     patches.on_undo(on_every_module.undo)
-    patches.on_undo(before_step_ends(scout.look))
 
     def make_way(convert: Callable[..., Any]) -> Callable[..., Any]:
         def convert_without_us(*args: Any, **kwargs: Any) -> Any:
             if on_every_module.active:
                 on_every_module.undo()
-                scout.wanted = True
+                scout.want()
             scout.pause()
             return convert(*args, **kwargs)
 
@@ -143,9 +153,9 @@ def install(patches: Patches) -> None:
         patches.wrap(converter, "_compile", make_way)
         if converter.input_codes.seen:
             on_every_module.undo()
-            scout.wanted = True
+            scout.want()
             scout.look()
 
     patches.when_imported("torch._dynamo.convert_frame", watch)
-    if on_every_module.active:
+    if on_every_module.active and not outermost.stand_in(on_every_module):
         _stand_in(on_every_module, Module)

@@ -4,8 +4,8 @@ Patching `step` would miss every optimizer whose scheduler already holds the met
 optimizer hooks are not called after an exception, and the compiler would trace them.
 """
 
-import threading
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 from torch.autograd.profiler import record_function
@@ -16,34 +16,31 @@ from otelprof._record.annotations import before_step_ends
 from otelprof._torch.phases.timing import Entry, Phase, thread
 from otelprof._torch.uncompiled import see_through
 
-_STEP = Phase("optimizer")
-_ZERO_GRAD = Phase("optimizer", "phase: optimizer (zero_grad)")
-_TORCHS_NAMES = ("Optimizer.step#", "Optimizer.zero_grad#")
+_PHASES = {
+    "Optimizer.step": Phase("optimizer"),
+    "Optimizer.zero_grad": Phase("optimizer", "phase: optimizer (zero_grad)"),
+}
 # Optimizers that wrap others count once, and the compiler's tracing not at all.
 _NOT_THE_JOBS = ("optimizer", "compile")
 
-
-class _Open(threading.local):
-    def __init__(self) -> None:
-        self.phases: list[tuple[object, Phase, Entry]] = []
-
-
-_open = _Open()
+# By the id of the `record_function`, with the thread that is in it. Holding it keeps the id unique.
+_open: dict[int, tuple[Phase, Entry, int, object]] = {}
 
 
 def _end_with_step() -> None:
     """When an optimizer's hook ends the step, it ends this phase too."""
-    if _open.phases and thread.inside == "optimizer":
-        _, phase, entry = _open.phases.pop()
-        phase.end(entry)
+    for key, (phase, entry, owner, _) in reversed(_open.copy().items()):
+        if owner == get_ident() and thread.inside == "optimizer":
+            del _open[key]
+            phase.end(entry)
+            return
 
 
 def _ending(leave: Callable[..., Any]) -> Callable[..., Any]:
     @see_through
     def leave_and_end(scope: Any, *failure: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and _open.phases and _open.phases[-1][0] is scope:
-            _, phase, entry = _open.phases.pop()
-            phase.end(entry, failure[1] if len(failure) > 1 else None)
+        if not is_dynamo_compiling() and _open and (found := _open.pop(id(scope), None)):
+            found[0].end(found[1], failure[1] if len(failure) > 1 else None)
         return leave(scope, *failure, **kwargs)
 
     return leave_and_end
@@ -56,15 +53,15 @@ def install(patches: Patches) -> None:
             entered = enter(scope)
             if not is_dynamo_compiling() and patches.active:
                 name = getattr(scope, "name", None)
-                is_optimizer = type(name) is str and name.startswith(_TORCHS_NAMES)
-                if is_optimizer and thread.inside not in _NOT_THE_JOBS:
-                    phase = _STEP if scope.name.startswith(_TORCHS_NAMES[0]) else _ZERO_GRAD
-                    _open.phases.append((scope, phase, phase.begin()))
+                phase = _PHASES.get(name.partition("#")[0]) if type(name) is str else None
+                if phase is not None and thread.inside not in _NOT_THE_JOBS:
+                    _open[id(scope)] = phase, phase.begin(), get_ident(), scope
             return entered
 
         return enter_and_begin
 
     patches.wrap(record_function, "__exit__", _ending)
     patches.wrap(record_function, "__enter__", beginning)
-    patches.on_undo(before_step_ends(_end_with_step))
+    patches.on_undo(_open.clear)
+    patches.on_undo(before_step_ends(_end_with_step, _open))
     patches.on_undo(_end_with_step)

@@ -1,17 +1,25 @@
-"""Begins and ends a phase on the host's clock and the device's. This runs in every step."""
+"""Begins and ends a phase on the host's clock and the device's.
+
+Each hook runs once a step, after the job's work has emptied the processor's caches. A call then
+costs microseconds, so the usual path makes as few as it can.
+"""
 
 import threading
 from collections.abc import Callable
+from time import monotonic_ns
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from otelprof._guard import guard
+from otelprof._guard import pass_on_if_signalled
 from otelprof._model import Attributes
 from otelprof._patching import Patches
-from otelprof._record.annotations import before_step_ends, phase_range
+from otelprof._record.annotations import phase_range
+from otelprof._record.current import current
 from otelprof._record.ranges import Range
+from otelprof._record.tables import tasks_with_lanes, thread_lane
+from otelprof._spool.records import HEAD
 from otelprof._torch.phases.device import clock
 from otelprof._torch.uncompiled import see_through, uncompiled
 
@@ -25,42 +33,38 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-_stepping_thread = 0
-_graph_task = torch._C._current_graph_task_id
-
-
-@uncompiled
-def in_autograd() -> bool:
-    """Whether this thread, which may be one of autograd's own, is running a backward pass."""
-    return _graph_task() != -1  # type: ignore[no-any-return]
+_pack = HEAD.pack
+# NO_GRAPH_TASK, unless this thread, which may be one of autograd's own, is running a backward pass.
+graph_task, NO_GRAPH_TASK = torch._C._current_graph_task_id, -1
 
 
 def holds_up_the_step() -> bool:
     """False on a background thread, whose waits cost the step nothing."""
-    return threading.get_ident() == _stepping_thread or _graph_task() != -1
+    return threading.get_ident() == current.stepping_thread or graph_task() != NO_GRAPH_TASK
 
 
 class Phase:
-    """A named range of one phase. Neither method raises."""
+    """A named range of one phase. Neither `begin` nor `end` raises."""
 
-    __slots__ = ("_range", "phase")
+    __slots__ = ("_begin_tag", "_end_tag", "_range", "phase")
 
     def __init__(self, phase: str, name: str | None = None, span: Range | None = None) -> None:
         self.phase = phase
         self._range = span or phase_range(phase, name)
+        self._begin_tag, self._end_tag = self._range.begin_tag, self._range.end_tag
 
     @uncompiled
     def begin(self, attributes: Attributes = (), lane: int = 0) -> Entry:
         outer, thread.inside = thread.inside, self.phase
-        try:
-            if attributes or lane:
-                self._range.begin(attributes, lane)
-            else:
-                self._range.__enter__()
-        except Exception:
-            # `guard` costs three calls, so the hot path enters it only to fail.
-            with guard("timing a phase"):
-                raise
+        journal = current.journal
+        if attributes or lane or tasks_with_lanes or journal is None or not self._begin_tag:
+            self._range.begin(attributes, lane)
+        else:
+            try:
+                journal.write(_pack(self._begin_tag, thread_lane.number, monotonic_ns()))
+            except Exception as trouble:
+                pass_on_if_signalled(trouble)
+                self._range.begin()
         return outer, clock.running and holds_up_the_step() and clock.enter(self.phase)
 
     @uncompiled
@@ -68,21 +72,15 @@ class Phase:
         thread.inside, on_device = entry
         if on_device:
             clock.leave()
-        try:
-            if error is not None or lane:
-                self._range.end(error=error, lane=lane)
-            else:
-                self._range.__exit__(None, None, None)
-        except Exception:
-            with guard("timing a phase"):
-                raise
-
-    @see_through
-    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call the job's function in this phase."""
-        if is_dynamo_compiling():
-            return function(*args, **kwargs)
-        return self.finish(self.begin(), function, args, kwargs)
+        journal = current.journal
+        if error is not None or lane or tasks_with_lanes or journal is None or not self._end_tag:
+            self._range.end(error=error, lane=lane)
+        else:
+            try:
+                journal.write(_pack(self._end_tag, thread_lane.number, monotonic_ns()))
+            except Exception as trouble:
+                pass_on_if_signalled(trouble)
+                self._range.end()
 
     @see_through
     def finish(
@@ -115,13 +113,3 @@ def timed_as(phase: Phase, patches: Patches) -> Callable[[Any], Any]:
         return timed
 
     return wrapper_of
-
-
-def _note_stepping_thread() -> None:
-    global _stepping_thread
-    _stepping_thread = threading.get_ident()
-
-
-def install(patches: Patches) -> None:
-    _note_stepping_thread()
-    patches.on_undo(before_step_ends(_note_stepping_thread))
