@@ -1,9 +1,9 @@
 """What a job pays with no window, and with the default schedule over a long run.
 
 The small transformer's sequences are as long as makes a step of 30 ms on this machine. Two
-processes take turns on one core, step by step, and only one is profiled. Neighbouring steps see
-the same machine, so their ratios resolve a fraction of a percent. A pair with no profiler at all
-shows what is left of the noise.
+processes take turns of four steps on one core, and only one is profiled. Neighbouring steps see the
+same machine, so their ratios resolve a fraction of a percent. A pair with no profiler at all shows
+what is left of the noise.
 
 The long run is the default schedule's cycle once its gaps have stopped growing, run whole. Its
 figure compares total times, so the window and every rare slow step count.
@@ -17,19 +17,24 @@ import sys
 import time
 from collections.abc import Iterator
 from statistics import geometric_mean, median
+from unittest import mock
 
 from benchmarks.results import Result, show
 from benchmarks.surroundings import surroundings
 from otelprof._record.schedule import RECORD_AND_SAVE, backoff_schedule
 
 _STEP_S = 0.030
-_ROUNDS, _ROUND_STEPS, _SETTLING_STEPS = 6, 200, 30
+_ROUNDS, _ROUND_STEPS, _SETTLING_STEPS, _TURN_STEPS = 6, 200, 32, 4
+# By chance, glibc gives one process's memory back after each step, which costs it over 1%.
+_STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 _NO_PROFILER = None
 
 
-def seconds_of(step) -> float:
+def seconds_of(step, profiler=None) -> float:
     began = time.perf_counter()
     step()
+    if profiler:
+        profiler.step()
     return time.perf_counter() - began
 
 
@@ -40,11 +45,11 @@ def tokens_for_a_step() -> int:
         step = models.small_transformer(tokens)
         return abs(median(seconds_of(step) for _ in range(15)) - _STEP_S)
 
-    return min(range(8, 129, 8), key=error_s)
+    return min(range(8, 193, 8), key=error_s)
 
 
 def serve(pipe, tokens: int) -> None:
-    """Takes the step at which to start the default schedule, then does a step for each request."""
+    """Takes the step at which to start the default schedule, then a turn for each request."""
     import otelprof.torch
     from benchmarks import models
 
@@ -62,11 +67,7 @@ def serve(pipe, tokens: int) -> None:
                 os.sched_setaffinity(0, {max(cores)})
             pipe.send("ready")
             while pipe.recv():
-                began = time.perf_counter()
-                step()
-                if profiler:
-                    profiler.step()
-                pipe.send(time.perf_counter() - began)
+                pipe.send([seconds_of(step, profiler) for _ in range(_TURN_STEPS)])
         if cores:
             os.sched_setaffinity(0, cores)
 
@@ -76,8 +77,9 @@ def two_jobs(tokens: int) -> Iterator[list]:
     spawning = multiprocessing.get_context("spawn")
     ends = [spawning.Pipe() for _ in range(2)]
     jobs = [spawning.Process(target=serve, args=(far, tokens), daemon=True) for _, far in ends]
-    for job in jobs:
-        job.start()
+    with mock.patch.dict(os.environ, _STEADY_HEAP):
+        for job in jobs:
+            job.start()
     pipes = [near for near, _ in ends]
     try:
         yield pipes
@@ -94,13 +96,13 @@ def paired_steps(profiled, plain, first: int | None, steps: int) -> list[tuple[f
     profiled.send(first), plain.send(_NO_PROFILER)
     profiled.recv(), plain.recv()
     pairs = []
-    for _ in range(_SETTLING_STEPS + steps):
+    while len(pairs) < _SETTLING_STEPS + steps:
         profiled.send(True)
         ours = profiled.recv()
         plain.send(True)
-        pairs.append((ours, plain.recv()))
+        pairs += zip(ours, plain.recv(), strict=True)
     profiled.send(False), plain.send(False)
-    return pairs[_SETTLING_STEPS:]
+    return pairs[_SETTLING_STEPS:][:steps]
 
 
 def usual_step(name: str, pipes: list, first: int | None, at_most: float | None = None) -> Result:
