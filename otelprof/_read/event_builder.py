@@ -16,6 +16,7 @@ from otelprof._read.event_sites import Describer, kind_of, launch_family
 from otelprof._read.event_stream import ABSENT, Event, text_of
 from otelprof._read.event_times import YEAR_NS, all_nanoseconds
 from otelprof._read.fields import whole
+from otelprof._read.lenient_json import FAULTS
 from otelprof._read.names import MAX_TEXT
 
 # `s`, `t` and `f` are arrows between slices. Kineto's only repeat the correlation ids.
@@ -33,6 +34,7 @@ _CACHE_BYTES = 24 << 20
 _OP_FLOWS = 1 << 62
 
 _encode = msgspec.json.Encoder().encode
+_decode_integers = msgspec.json.Decoder(list[int]).decode
 
 
 class Builder:
@@ -44,6 +46,8 @@ class Builder:
         self.kinds: dict[str, Kind] = {}
         self.flops: list[tuple[Site, int]] = []
         self.collectives: list[Site] = []
+        # Times among which are the earliest and the latest at which a slice starts.
+        self.extremes: list[int] = []
         self.timeless = 0
         self.bad_durations = 0
         self.stray_ends = 0
@@ -71,7 +75,12 @@ class Builder:
             others = [event for event in events if event.ph not in _PASSED_OVER]
             for event, time in zip(others, all_nanoseconds([e.ts for e in others]), strict=True):
                 self._add_other(event, None if time is None else time + base_ns)
-        for event, start in zip(complete, all_nanoseconds([e.ts for e in complete]), strict=True):
+        op_ids: list[Raw] = []
+        work_ids: list[Raw] = []
+        starts = all_nanoseconds([event.ts for event in complete])
+        if known := [start for start in starts if start is not None]:
+            self.extremes += (min(known) + base_ns, max(known) + base_ns)
+        for event, start in zip(complete, starts, strict=True):
             if start is None:
                 self.timeless += 1
                 continue
@@ -114,12 +123,12 @@ class Builder:
             item = Slice(site, start, end)
             try:
                 if kind == "op" or kind == "range":
+                    if external is not None and has_devices:
+                        op_ids.append(external)
+                        self._ops.append(item)
                     if sequence is not None:
                         number = int(sequence)
                         item.detail = sequences.get(number) or self._sequence(number)
-                    if external is not None and has_devices:
-                        self._op_ids.append(int(external))
-                        self._ops.append(item)
                 elif kind == "launch":
                     item.flow = int(correlation or 0)
                 elif category == _COPIES:
@@ -127,11 +136,13 @@ class Builder:
                     continue
                 elif correlation is not None or kind in _WORK:
                     item.cause = int(correlation or 0)
-                    self._work_ids.append(int(external or 0))
+                    work_ids.append(external or ABSENT)
                     self._work.append(item)
             except (ValueError, OverflowError):
                 pass  # An id that is no number links nothing.
             keep(item)
+        self._op_ids += _all_ids(op_ids)
+        self._work_ids += _all_ids(work_ids)
 
     def finish_pairs(self) -> None:
         """Make a slice of each begin and its end."""
@@ -139,7 +150,9 @@ class Builder:
         for lane, edges in self._edges.items():
             by_name = bool(self.lanes.places[lane].track)
             stack: list[tuple[int, Site]] = []
-            for time_ns, begins, site in sorted(edges, key=itemgetter(0)):
+            edges.sort(key=itemgetter(0))
+            self.extremes += (edges[0][0], edges[-1][0])
+            for time_ns, begins, site in edges:
                 if begins:
                     stack.append((time_ns, site))
                 elif not stack:
@@ -264,6 +277,20 @@ class Builder:
         if any(key == names.COLLECTIVE_NAME for key, _ in attributes):
             self.collectives.append(site)
         return site
+
+
+def _all_ids(written: list[Raw]) -> "array[int]":
+    """Zero for an id that is no number, and so links nothing."""
+    try:
+        return array("q", _decode_integers(_encode(written)))
+    except (*FAULTS, OverflowError):
+        ids = array("q")
+        for raw in written:
+            try:
+                ids.append(int(raw))
+            except (ValueError, OverflowError):
+                ids.append(0)
+        return ids
 
 
 def _place(event: Event) -> Place:

@@ -55,14 +55,19 @@ def all_nanoseconds(times: list[Raw]) -> Sequence[int | None]:
         return [nanoseconds(bytes(time)) for time in times]
 
 
+def are_plausible(times: list[int]) -> bool:
+    """Whether these times, and so any between them, can all be true."""
+    first, last = min(times, default=0), max(times, default=0)
+    return last - first < HOUR_NS and first > -LAST_NS and last < LAST_NS
+
+
 def drop_strays(slices: list[Slice], marks: list[Mark], base_ns: int) -> int:
     """Remove, and count, the events whose time cannot be true beside that of the others.
 
     `base_ns` has been added to every time already.
     """
     every = [*map(attrgetter("start_ns"), slices), *map(attrgetter("time_ns"), marks)]
-    first, last = min(every, default=0), max(every, default=0)
-    if last - first < HOUR_NS and first > -LAST_NS and last < LAST_NS:
+    if are_plausible(every):
         return 0
     times = sorted(time - base_ns for time in every if time != base_ns and abs(time) < LAST_NS)
     middle = times[len(times) // 2] if times else 0

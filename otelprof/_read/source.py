@@ -57,6 +57,13 @@ class Source:
         taken, self._held = self._held[:size], self._held[size:]
         return taken
 
+    def tail(self, size: int) -> bytes:
+        """The last bytes of the file, or none if they cannot be had without reading the rest."""
+        if self.compressed:
+            return b""
+        descriptor = self._file.fileno()
+        return os.pread(descriptor, size, max(os.fstat(descriptor).st_size - size, 0))
+
     def _decompress(self, size: int) -> bytes:
         parts = []
         try:

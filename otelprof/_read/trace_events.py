@@ -14,12 +14,12 @@ from otelprof._model import Attributes, Origin, Timeline, Value
 from otelprof._read.anchor import EARLIEST_WALL_NS, anchor_together, last_ns, shift
 from otelprof._read.event_builder import Builder
 from otelprof._read.event_stream import MAX_PART_BYTES, EventStream, value_of
-from otelprof._read.event_times import KINETO_BASE_NS, LAST_NS, drop_strays
+from otelprof._read.event_times import KINETO_BASE_NS, LAST_NS, are_plausible, drop_strays
 from otelprof._read.fields import attribute_value, whole
 from otelprof._read.frames import locate_ops
 from otelprof._read.lenient_json import MAX_DEPTH
 from otelprof._read.names import MAX_TEXT, clean_text
-from otelprof._read.source import open_source
+from otelprof._read.source import Source, open_source
 from otelprof._read.steps import take_steps
 
 _KINETO_CATEGORIES = {"cpu_op", "Operator", "user_annotation", "python_function", "cuda_runtime"}
@@ -32,13 +32,14 @@ _FORMAT_FIELDS = re.compile(
 )
 _VERSION = re.compile(r"(?:cuda|cupti|hip|roctracer|rocprofiler)\w*_version")
 _XLA_PLANE = re.compile(r"/host:CPU|/device:[A-Z]+:\d")
+_LAST_FIELD_BASE = re.compile(rb'"baseTimeNanoseconds": *(\d{19})\s*\}\s*\Z')
 _MAX_METADATA = 100
 
 
 def read_trace_events(path: Path) -> list[Timeline]:
     with open_source(path) as source, _collector_off():
         stream = EventStream(source)
-        builder = Builder(_early_base(stream), has_devices=_may_have_devices(stream))
+        builder = Builder(_early_base(stream, source), has_devices=_may_have_devices(stream))
         for events in stream:
             builder.add(events)
         header = {
@@ -80,10 +81,13 @@ def _collector_off() -> Iterator[None]:
             gc.enable()
 
 
-def _early_base(stream: EventStream) -> int:
-    """A base that comes before the events is added as they are read, which saves a pass."""
-    written = stream.header.fields.get("baseTimeNanoseconds")
-    base_ns = whole(value_of(written)) if written else None
+def _early_base(stream: EventStream, source: Source) -> int:
+    """The likely base, to add as events are read, which saves a pass. `_set_clock` checks it."""
+    if written := stream.header.fields.get("baseTimeNanoseconds"):
+        base_ns = whole(value_of(written))
+    else:
+        last = _LAST_FIELD_BASE.search(source.tail(256))
+        base_ns = int(last[1]) if last else None
     return base_ns if base_ns and EARLIEST_WALL_NS <= base_ns < LAST_NS // 2 else 0
 
 
@@ -95,7 +99,9 @@ def _may_have_devices(stream: EventStream) -> bool:
 def _finish(builder: Builder, stream: EventStream, header: dict[str, Any]) -> Timeline:
     builder.finish_pairs()
     builder.finish_links()
-    timeless = builder.timeless + drop_strays(builder.slices, builder.marks, builder.base_ns)
+    timeless = builder.timeless
+    if not are_plausible(builder.extremes + [mark.time_ns for mark in builder.marks]):
+        timeless += drop_strays(builder.slices, builder.marks, builder.base_ns)
     timeline = Timeline(slices=builder.slices, marks=builder.marks)
     builder.slices = []
     builder.end_unfinished(timeline)

@@ -111,7 +111,7 @@ class Session:
             return
         self.running = True
         self._explicit = self._in_step = self._was_profiled = self._identified = False
-        self._steps_done = self._lap = 0
+        self._steps_done = self._lap = self._began_ns = 0
         self._last_number: int | None = None
         # Until then, this step number may end in a short record.
         self._short_until_ns = self._short_number = self._idle_until = 0

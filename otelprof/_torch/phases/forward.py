@@ -108,7 +108,8 @@ class _Scout:
         if self._events_left < 0 or not self._patches.active:
             self._finish()
         elif frame.f_code is _MODULE_CALL and event == "call":
-            if _is_outermost() and not compiler_is_watching():
+            outermost_call = _is_outermost()
+            if outermost_call and not compiler_is_watching():
                 self._adopt(frame.f_locals["self"])
 
     @uncompiled
