@@ -1,7 +1,8 @@
 """`otelprof send` from a file to a gRPC receiver with nothing folded: speed, scaling and memory.
 
 Our time is the whole command's, from starting the interpreter to the last acknowledgement. The
-SDK's is only that of making and encoding spans like ours, with no file read and nothing sent.
+SDK's is only that of making and encoding spans like ours, with no file read and nothing sent. Both
+are medians of three interleaved rounds.
 """
 
 import json
@@ -10,7 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
+from statistics import median, median_low
 from typing import NamedTuple
 
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
@@ -83,9 +84,10 @@ def _measure_trace(label: str, trace: str, folder: Path) -> list[Result]:
     path = folder / "trace.json"
     spans: list = []
     send(tile(trace, path, 0), keep=spans)
-    sdk = median(sdk_spans_per_second(spans) for _ in range(3))
     small, small_bytes = send(tile(trace, path, 50 * _MB)), path.stat().st_size
-    large, large_bytes = send(tile(trace, path, 500 * _MB)), path.stat().st_size
+    large_bytes = tile(trace, path, 500 * _MB).stat().st_size
+    rounds = [(sdk_spans_per_second(spans), send(path)) for _ in range(3)]
+    sdk, large = median(rate for rate, _ in rounds), median_low(sent for _, sent in rounds)
     path.unlink()
     packed = send(tile(trace, folder / "trace.json.gz", 500 * _MB))
     name = f"send, {label} trace"
@@ -114,10 +116,11 @@ def _measure_cores(trace: str, folder: Path) -> Result:
 def measure() -> list[Result]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        recorded = cpu_trace(folder)
-        results = _measure_trace("CPU", recorded, folder)
+        recorded = cpu_trace("small_transformer", folder)
+        results = _measure_trace("small transformer", recorded, folder)
+        results += _measure_trace("distilgpt2", cpu_trace("distilgpt2", folder), folder)
         if published := gpu_trace():
-            results += _measure_trace("GPU", published, folder)
+            results += _measure_trace("A100", published, folder)
         return [*results, _measure_cores(recorded, folder)]
 
 

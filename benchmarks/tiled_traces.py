@@ -11,28 +11,26 @@ _NUMBER = re.compile(
     r'("ts": |"(?:External id|correlation|Sequence number|Ev Idx|Record function id|id)": '
     r"|ProfilerStep#)(\d+)"
 )
-_TRAINING = """
-import sys, torch
+_RECORDING = """
+import sys
 from torch.profiler import profile, schedule
+from benchmarks import models
 
-layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
-model = torch.nn.TransformerEncoder(layer, 6)
-optimizer = torch.optim.AdamW(model.parameters())
-save = lambda prof: prof.export_chrome_trace(sys.argv[1])
+step = getattr(models, sys.argv[1])()
+save = lambda prof: prof.export_chrome_trace(sys.argv[2])
 plan = schedule(wait=1, warmup=1, active=3)
 with profile(schedule=plan, record_shapes=True, on_trace_ready=save) as prof:
     for _ in range(5):
-        optimizer.zero_grad()
-        model(torch.randn(8, 32, 64)).square().mean().backward()
-        optimizer.step()
+        step()
         prof.step()
 """
 
 
-def cpu_trace(folder: Path) -> str:
-    """Three steps of a transformer with shapes, recorded now."""
+def cpu_trace(model: str, folder: Path) -> str:
+    """Three steps of one of `models`, with shapes, recorded now."""
     path = folder / "recorded.json"
-    subprocess.run([sys.executable, "-c", _TRAINING, path], check=True, capture_output=True)
+    command = [sys.executable, "-c", _RECORDING, model, path]
+    subprocess.run(command, check=True, capture_output=True)
     return path.read_text()
 
 

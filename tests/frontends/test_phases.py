@@ -1,5 +1,9 @@
 import gc
+import threading
 import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -91,6 +95,91 @@ def test_each_step_shows_its_phases_and_nothing_changes(shipped, said, tmp_path,
         assert sum(phases.values()) <= step.end_ns - step.start_ns + MS
         assert step.attributes["otelprof.batch.shapes"] == ["[4,8]", "[4,1]"]
         assert step.attributes["otelprof.samples"] == 4
+
+
+def test_an_idle_step_that_ships_by_itself_has_its_phases_and_batches(shipped):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1))
+    sizes = [4] * 10 + [2, 5] + [4] * 10
+    batches = iter(torch.utils.data.DataLoader([torch.ones(n, 8) for n in sizes], batch_size=None))
+    with otelprof.profile(schedule=otelprof.schedule(wait=1000, warmup=0, active=1)) as prof:
+        for step in range(20):
+            for _ in range(2 if step == 10 else 1):
+                model(next(batches)).sum().backward()
+            if step in (10, 15):
+                with pytest.raises(ValueError), otelprof.range("check"):
+                    raise ValueError
+            prof.step()
+    spans = shipped()
+    assert spans.steps_with("phase: forward") == [10, 10, 15]
+    batch = ("otelprof.batch.shapes", "otelprof.samples")
+    found = {n: [step.attributes[name] for name in batch] for n, step in spans.steps().items()}
+    assert found == {10: [["[5,8]"], 7], 15: [["[4,8]"], 4]}
+
+
+class Nested(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *args, **kwargs):
+        return self.inner(*args, **kwargs)
+
+
+def test_modules_inside_the_outermost_run_none_of_our_code(shipped):
+    def callers():
+        return [frame.filename for frame in traceback.extract_stack()]
+
+    with otelprof.profile():
+        shallow, deep = Nested(callers)(), Nested(Nested(Nested(callers)))()
+    ours = str(Path(otelprof.__file__).parent)
+    assert 0 < sum(ours in name for name in shallow) == sum(ours in name for name in deep)
+
+
+def test_forward_is_timed_after_a_failure_and_beside_other_threads(shipped):
+    model, stop, wrong = Nested(Nested(lambda x, by=1: x // by)), threading.Event(), []
+
+    def background():
+        while not stop.is_set():
+            wrong.extend({model(6, by=2)} - {3})
+
+    with otelprof.profile() as prof, ThreadPoolExecutor(1) as pool:
+        running = pool.submit(background)
+        try:
+            with pytest.raises(ZeroDivisionError):
+                model(1, by=0)
+            for _ in range(50):
+                prof.step()
+                assert model(8, by=4) == 2
+                time.sleep(0.001)
+            prof.step()
+        finally:
+            stop.set()
+        running.result()
+    assert shipped().steps_with("phase: forward") == list(range(51)) and wrong == []
+
+
+def test_a_module_compiled_while_we_run_compiles_once(jobs, shipped):
+    source = """
+        import torch, otelprof
+        graphs = []
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return graph.forward
+        class Net(torch.nn.Sequential):
+            def forward(self, x):
+                return self[0](x).relu()
+        model, x = Net(torch.nn.Linear(4, 4)), torch.ones(2, 4)
+        with otelprof.profile() as prof:
+            expected = model(x)
+            model.compile(backend=backend, fullgraph=True)
+            for _ in range(5):
+                assert torch.equal(model(x), expected)
+                prof.step()
+        assert torch.equal(model(x), expected)
+        print(len(graphs))
+    """
+    assert jobs.python(source).finish().out == "1\n"
+    assert {3, 4} <= set(shipped().steps_with("phase: forward"))
 
 
 def test_phases_can_be_turned_off(shipped, tmp_path):

@@ -72,6 +72,20 @@ def test_a_number_that_otlp_cannot_hold_becomes_text(send, file_of, written, exp
     assert spans.one("odd").attributes["otelprof.args.field"] == expected
 
 
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("base_last", [False, True])
+@pytest.mark.parametrize("counted_from_base", [False, True])
+def test_times_are_right_wherever_the_base_stands(
+    send, file_of, pack, base_last, counted_from_base
+):
+    base_us = EPOCH_US - 10**12
+    trace = small_trace(offset_us=-base_us * counted_from_base)
+    trace["traceEvents"].append(event("timeless", -EPOCH_US, 1))
+    base = {"baseTimeNanoseconds": base_us * 1000}
+    spans = send(file_of(pack(text_of(trace | base if base_last else base | trace))))
+    assert names(spans) == WHOLE and spans.one("aten::mm").start_ns == (EPOCH_US + 20) * 1000
+
+
 def test_an_event_with_zero_time_is_dropped_and_counted(send, file_of):
     spans = send(file_of(with_raw(ts=0)))
     assert names(spans) == WHOLE and "1 dropped" in spans.out

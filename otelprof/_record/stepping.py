@@ -1,0 +1,281 @@
+"""The boundaries between steps: what is recorded at each, and the schedule's transition."""
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from otelprof import _attributes as names
+from otelprof._guard import guard, pass_on_if_signalled, warn, warn_once
+from otelprof._record import annotations
+from otelprof._record.current import current
+from otelprof._record.overhead import Overhead
+from otelprof._record.plan import IDLE, Decision, Plan
+from otelprof._record.recording import Recording
+from otelprof._record.schedule import (
+    NONE,
+    RECORD,
+    RECORD_AND_SAVE,
+    ProfilerAction,
+    Schedule,
+    backoff_schedule,
+)
+from otelprof._record.tables import lane_number
+from otelprof._record.values import failure_of, whole_number
+from otelprof._record.window import Framework, Windows
+from otelprof._settings import Settings
+from otelprof._spool.records import HEAD, NEXT_STEP, Annotated, Began, Ended, Note
+
+# How long steps go by short records. A full one brings the wall clock up to date.
+_SHORT_RECORDS_NS = 10**9
+# A second of steps cannot take a number from here past the 32 bits that it has.
+_SHORT_NUMBERS = 1 << 31
+
+
+class Stepping(ABC):
+    """Time is a series of periods. Each is a step, or work outside any step."""
+
+    def __init__(
+        self, schedule: Schedule | None, settings: Settings, framework: Framework | None
+    ) -> None:
+        self.settings = settings
+        self.step_num = self.settings.start_step
+        self.running = False
+        self._framework = framework
+        self._plan = Plan(schedule, self.settings, framework is not None)
+        self._decision = self._plan.decide(self.step_num, 0, 0)
+        self._recording: Recording | None = None
+        self._windows = Windows(None, None)
+        # One boundary at a time, whichever threads or handlers call.
+        self._stepping = threading.RLock()
+        self._crossing = False
+
+    @property
+    def action(self) -> ProfilerAction:
+        return RECORD if self._plan.schedule is None else self._decision.action
+
+    @property
+    def numbers_own_steps(self) -> bool:
+        """The loop has used `begin_step`, so `step` no longer counts."""
+        return self._explicit
+
+    def step(self, samples: int | None = None, tokens: int | None = None) -> None:
+        self._at_boundary(self._step, samples, tokens)
+
+    def begin_step(self, number: int) -> bool:
+        """Begin a step that the loop numbers itself. False if one is open already."""
+        return bool(self._at_boundary(self._begin_step, number))
+
+    def end_step(self, error: BaseException | None = None) -> None:
+        self._at_boundary(self._end_step, error)
+
+    @abstractmethod
+    def _look_again(self) -> None:
+        """Called as the first step ends, when the job has set itself up."""
+
+    def _start_afresh(self, recording: Recording | None) -> None:
+        self._explicit = self._in_step = self._was_profiled = self._identified = False
+        self._steps_done = self._lap = self._began_ns = 0
+        self._last_number: int | None = None
+        # Until then, this step number may end in a short record.
+        self._short_until_ns = self._short_number = self._idle_until = 0
+        self._overhead: Overhead | None = Overhead()
+        self._recording = recording
+        self._windows = Windows(self._framework, self._recording)
+
+    def _at_boundary(self, cross: Callable[..., object], *args: object) -> object:
+        """Cross from one period to the next. A call from inside another crossing does nothing."""
+        if not self.running or (self._recording is not None and self._recording.inherited):
+            return None
+        outcome = None
+        # Written so that a signal's exception, wherever it comes, leaves nothing held.
+        with self._stepping:
+            if self._crossing:
+                return None
+            try:
+                self._crossing = True
+                outcome = cross(*args)
+            except Exception:
+                # `guard` costs three calls, so what runs in every step enters it only to fail.
+                with guard("ending or beginning a step"):
+                    raise
+            finally:
+                self._crossing = False
+        if self._windows.user_error is not None:
+            self._raise_user_error()
+        return outcome
+
+    def _step(self, samples: object, tokens: object) -> None:
+        if samples is not None or tokens is not None:
+            self._count(samples, tokens)
+        if self._explicit:
+            return
+        number, recording, decision = self.step_num, self._recording, None
+        short = (
+            number == self._short_number
+            and time.monotonic_ns() < self._short_until_ns
+            and threading.get_ident() == current.stepping_thread
+        )
+        self._call_step_hooks(all_of_them=not short)
+        if short and recording is not None:
+            if number + 1 >= self._idle_until or recording.capture is not None:
+                decision = self._decide(number + 1, self._steps_done + 1)
+                self._idle_until = self._plan.idle_until(number + 2)
+            if decision is None or decision is IDLE:
+                # From one idle step to the next, as nearly all are: `_end` and `_begin` in short.
+                now = time.monotonic_ns()
+                try:
+                    recording.journal.write(HEAD.pack(NEXT_STEP, number, now))
+                except ValueError as error:
+                    pass_on_if_signalled(error)
+                else:
+                    if self._overhead is not None:
+                        self._overhead.add_step(now - self._began_ns, False)
+                    self._last_number, self._began_ns = number, now
+                    self.step_num = self._short_number = number + 1
+                    self._steps_done += 1
+                    return
+        self._begin(number + 1, self._end(number), decision)
+
+    def _begin_step(self, number: int) -> bool:
+        if self._explicit and self._in_step:
+            return False
+        if not self._explicit and self._windows.action is RECORD_AND_SAVE:
+            # The step that `start` assumed never was, so its window is not over.
+            self._windows.action = RECORD
+        self._explicit = True
+        self._begin(number, self._end(None))
+        return True
+
+    def _end_step(self, error: BaseException | None) -> None:
+        if self._explicit and self._in_step:
+            self._call_step_hooks()
+            self._begin(None, self._end(self.step_num, error))
+
+    def _raise_user_error(self) -> None:
+        error, self._windows.user_error = self._windows.user_error, None
+        if error is not None:
+            raise error
+
+    def _note(self, note: Note, time_ns: int = 0, spans: int = 0) -> None:
+        if self._recording is not None:
+            self._recording.journal.note(note, time_ns, spans)
+
+    def _count(self, samples: object, tokens: object) -> None:
+        for name, value in ((names.SAMPLES, samples), (names.TOKENS, tokens)):
+            if (count := whole_number(value)) is not None:
+                self._note(Annotated(((name, count),)))
+            elif value is not None:
+                warn_once(name, "step() takes counts as Python or NumPy numbers, so one is ignored")
+
+    def _lap_of(self, number: int | None) -> int:
+        last = self._last_number
+        return self._lap + (number is not None and last is not None and number <= last)
+
+    def _call_step_hooks(self, all_of_them: bool = True) -> None:
+        if current.session is self:
+            for callback, work in annotations.step_callbacks[:]:
+                try:
+                    if all_of_them or work is None or work:
+                        callback()
+                except Exception:
+                    with guard("a step hook"):
+                        raise
+
+    def _end(self, number: int | None, error: BaseException | None = None) -> int:
+        """End the current period, as step `number` or as work outside any step."""
+        self._short_until_ns = self._idle_until = 0
+        if self._windows.number:
+            self._windows.leave_step()
+        now = time.monotonic_ns()
+        self._lap = self._lap_of(number)
+        self._in_step = False
+        if not self._identified and (number is not None or not self.running):
+            self._identified = True
+            self._look_again()
+        failure = None if error is None else failure_of(error)
+        self._note(Ended(number, self._lap, failure), now, spans=int(number is not None))
+        if number is not None:
+            # The first step is start-up, and says nothing about the usual pace.
+            if self._overhead is not None and self._steps_done:
+                self._overhead.add_step(now - self._began_ns, self._decision.profiled)
+            self._last_number = number
+            self._steps_done += 1
+            self._was_profiled = self._decision.profiled
+        return now
+
+    def _decide(self, number: int | None, steps_done: int) -> Decision:
+        if number is None:
+            # Between explicit steps, things stay as they are until a window ends.
+            if self._decision.action is not RECORD_AND_SAVE:
+                return self._decision
+            return Decision(ships=self._plan.schedule is None)
+        recording, rank = self._recording, 0
+        if recording is not None:
+            rank = recording.identified.identity.rank
+            capture = recording.capture
+            if capture is not None and self._plan.accept(capture, number, steps_done):
+                recording.capture = None
+        return self._plan.decide(number, steps_done, rank)
+
+    def _begin(self, number: int | None, ended_ns: int, decision: Decision | None = None) -> None:
+        """Make the schedule's transition, and begin a step or the time between two."""
+        before, windows = self._decision, self._windows
+        decision = decision or self._decide(number, self._steps_done)
+        self._decision, self._in_step = decision, number is not None
+        if number is not None:
+            self.step_num = number
+        if current.session is self:
+            current.stepping_thread = threading.get_ident()
+        windows.for_user = not before.captured
+        closing = windows.action is RECORD_AND_SAVE
+        moved = False
+        if not (windows.action is NONE and decision.action is NONE):
+            moved = windows.move_to(decision.action, complain=not self._explicit)
+        self._began_ns = now = time.monotonic_ns() if moved or self._steps_done < 2 else ended_ns
+        paused_ns = now - ended_ns if moved and self._framework is not None else 0
+        self._began = began = Began(
+            number,
+            self._lap_of(number),
+            lane_number(),
+            time.time_ns() - time.monotonic_ns(),
+            decision.ships,
+            windows.number,
+            decision.captured and self._plan.schedule is not None,
+            decision.profiled or self._was_profiled,
+            paused_ns,
+            self._explicit,
+        )
+        if paused_ns and self._overhead is not None:
+            self._overhead.add_pause(paused_ns)
+        if closing and not before.captured and self._framework is not None:
+            self._after_window()
+        if self._recording is not None:
+            self._recording.period = self._period
+            self._recording.journal.note(began, now)
+            settled = self._steps_done > 1 and began.lap == self._lap and not self._explicit
+            if decision is IDLE and settled and number is not None and 0 < number < _SHORT_NUMBERS:
+                self._short_number = number
+                self._short_until_ns = 0 if began.disturbed else now + _SHORT_RECORDS_NS
+        if number is not None and windows.number:
+            windows.enter_step(number)
+
+    def _period(self) -> tuple[Began, int]:
+        number = self._short_number if self._short_until_ns else self._began.number
+        return replace(self._began, number=number), self._began_ns
+
+    def _after_window(self) -> None:
+        if self._plan.schedule is None:
+            warn(
+                f"with no schedule, the framework's profiler stops after {self._steps_done} steps, "
+                "as its memory grows with each. Steps and ranges go on. Pass a schedule, or "
+                "max_window_steps=None"
+            )
+        # One window shows no pace of windows, and the default schedule thins out by itself.
+        elif self._windows.count > 1 and self._plan.schedule is not backoff_schedule:
+            advice = self._overhead and self._overhead.advice(self._windows.count)
+            if advice:
+                warn(advice)
+                self._overhead = None

@@ -1,0 +1,98 @@
+"""Idle steps take a short path to the journal, which must tell the same story as the full one."""
+
+import random
+import threading
+
+import pytest
+
+import otelprof
+from otelprof._identity import Identity
+from otelprof._journal.assembler import Assembler
+from otelprof._journal.reader import JournalReader, Position
+from otelprof._journal.state import State
+from otelprof._record.schedule import backoff_schedule
+from otelprof._spool.documents import Capture
+from otelprof._spool.records import NEXT_STEP, Identified
+from tests.support.jobs import spools
+
+
+def story(seed):
+    """The periods of a random loop, and how many of its steps ended in a short record."""
+    chance = random.Random(seed)
+    cycle = otelprof.schedule(wait=chance.randrange(5, 60), warmup=1, active=2, skip_first=3)
+    schedule = chance.choice([cycle, backoff_schedule, lambda step: cycle(step)])
+    before = set(spools())
+    options = {"shipper": "external", "shutdown_timeout_s": 0, "phases": False}
+    with otelprof.profile(schedule=schedule, **options) as prof:
+        for step in range(400):
+            with otelprof.range(f"work {step % 7}"):
+                pass
+            happening = chance.randrange(100)
+            if happening == 0:
+                prof.step_num = chance.choice([0, prof.step_num - 1, prof.step_num + 9, 2**32 - 3])
+            elif happening == 1:
+                capture = Capture(at_step=prof.step_num + chance.randrange(50), steps=2)
+                prof._session._recording.capture = capture
+            if happening == 2:
+                other = threading.Thread(target=prof.step, name="other")
+                other.start()
+                other.join()
+            else:
+                prof.step(samples=step if happening < 20 else None)
+    (spool,) = set(spools()) - before
+    state = State(identified=Identified(Identity(run_id="r"), True))
+    reader, short = JournalReader(spool, Position()), 0
+    assembler = Assembler(state, 1000, Deaf())
+    while records := reader.read(job_ended=True):
+        assembler.feed(records)
+        short += sum(record[0] == NEXT_STEP for record in records)
+    periods = [
+        (
+            (period.number, period.lap, period.ships, period.window, period.captured),
+            (period.thread.thread_name, period.attributes),
+            [item.label.name for item in period.ranges],
+        )
+        for period in state.settling
+    ]
+    return periods, short
+
+
+class Deaf:
+    def saw_memory(self, memory):
+        pass
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_short_records_give_the_same_steps_as_full_ones(monkeypatch, seed):
+    periods, short = story(seed)
+    assert len(periods) >= 400 and short > 0
+    monkeypatch.setattr("otelprof._record.stepping._SHORT_RECORDS_NS", 0)
+    assert story(seed) == (periods, 0)
+
+
+def test_a_users_schedule_is_asked_once_a_step_and_never_ahead(shipped):
+    asked = []
+
+    def schedule(step):
+        asked.append(step)
+        return otelprof.ProfilerAction.NONE
+
+    with otelprof.profile(schedule=schedule) as prof:
+        asked.clear()
+        for step in range(100):
+            prof.step()
+            assert asked == list(range(1, step + 2))
+
+
+def test_a_job_killed_among_idle_steps_names_the_step(jobs, shipped, receiver):
+    source = """
+        import os, otelprof
+        with otelprof.profile(schedule=otelprof.schedule(wait=1000, warmup=0, active=1)) as prof:
+            for _ in range(57):
+                prof.step()
+            with otelprof.range("last"):
+                os._exit(3)
+    """
+    jobs.python(source).finish(3)
+    receiver.wait_for(lambda spans: any(span.name == "last" for span in spans))
+    assert shipped().steps_with("last") == [57]
