@@ -13,7 +13,7 @@ from otelprof._model import Attributes, Detail, Kind, Lane, Mark, Site, Slice, T
 from otelprof._read.anchor import last_ns
 from otelprof._read.event_lanes import Lanes, Place
 from otelprof._read.event_sites import Describer, kind_of, launch_family
-from otelprof._read.event_stream import ABSENT, Event, text_of
+from otelprof._read.event_stream import ABSENT, Event, text_of, value_of
 from otelprof._read.event_times import YEAR_NS, all_nanoseconds
 from otelprof._read.fields import whole
 from otelprof._read.lenient_json import FAULTS
@@ -139,7 +139,15 @@ class Builder:
                     work_ids.append(external or ABSENT)
                     self._work.append(item)
             except (ValueError, OverflowError):
-                pass  # An id that is no number links nothing.
+                # An id that is not written as an integer.
+                if kind == "launch":
+                    item.flow = _id_of(correlation)
+                elif correlation is not None:
+                    item.cause = _id_of(correlation)
+                    work_ids.append(external or ABSENT)
+                    self._work.append(item)
+                elif sequence is not None and (count := whole(value_of(sequence))) is not None:
+                    item.detail = sequences.get(count) or self._sequence(count)
             keep(item)
         self._op_ids += _all_ids(op_ids)
         self._work_ids += _all_ids(work_ids)
@@ -284,13 +292,11 @@ def _all_ids(written: list[Raw]) -> "array[int]":
     try:
         return array("q", _decode_integers(_encode(written)))
     except (*FAULTS, OverflowError):
-        ids = array("q")
-        for raw in written:
-            try:
-                ids.append(int(raw))
-            except (ValueError, OverflowError):
-                ids.append(0)
-        return ids
+        return array("q", map(_id_of, written))
+
+
+def _id_of(written: Raw | None) -> int:
+    return 0 if written is None else whole(value_of(written)) or 0
 
 
 def _place(event: Event) -> Place:

@@ -10,7 +10,7 @@ from otelprof._read.fields import whole
 from otelprof._read.names import clean_text
 
 _DEVICE_LABEL = re.compile(r"([A-Z]PU|MTIA|MLU|MUSA) (\d{1,9})")
-_STREAM = re.compile(r"(?:stream )?(\d{1,18})")
+_STREAM = re.compile(r"(?:stream )?(\d{1,18})(?:\.0)?")
 _THREAD = re.compile(r"thread \d+(?: \((.*)\))?")
 _AS_CUDA = {"gpu", "hip", "glow"}
 

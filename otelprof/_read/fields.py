@@ -23,7 +23,11 @@ def attribute_value(value: Any) -> Value:
 
 def whole(value: Any) -> int | None:
     """A 64-bit integer, however it was written."""
-    if isinstance(value, str) and len(value) <= 20 and value.removeprefix("-").isdecimal():
+    if isinstance(value, str):
+        digits = value.removesuffix(".0")
+        if len(digits) <= 20 and digits.removeprefix("-").isdecimal():
+            value = int(digits)
+    elif type(value) is float and value.is_integer():  # As jq and pandas write them.
         value = int(value)
     return value if type(value) is int and -(2**63) <= value < 2**63 else None
 

@@ -58,6 +58,10 @@ def read_nsys(path: Path) -> list[Timeline]:
         timelines.append(timeline)
     timelines[0].problems += problems
     timelines[0].dropped = export.dropped
+    if export.dropped:
+        timelines[0].problems.append(
+            f"{export.dropped:,} of its rows had an impossible time or no process, and were dropped"
+        )
     if not export.has_clock:
         anchor_together(timelines, path)
     return timelines

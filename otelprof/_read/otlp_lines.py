@@ -6,6 +6,7 @@ Spans arrive in any order, over any number of files, and a retry may have repeat
 import codecs
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import cast, get_args
 
@@ -23,6 +24,9 @@ from otelprof._read.source import HEAD_BYTES, Source, open_source
 MAX_LINE_BYTES = 512 << 20
 
 _OTLP = re.compile(rb'"resource(Spans|Metrics|Logs)"\s*:')
+# Cannot match inside a string, whose quotes are escaped.
+_START = re.compile(rb'\{\s*(?:"result"\s*:\s*\{\s*)?' + _OTLP.pattern)
+_BETWEEN = b"[], \t\r\n\0"
 _DECODER = msgspec.json.Decoder(TracesData, strict=False)
 _KINDS = frozenset(get_args(Kind))
 _OF_LANE = (names.THREAD_ID, names.THREAD_NAME, names.TASK, names.STREAM)
@@ -36,8 +40,10 @@ def holds_otlp(path: Path) -> bool:
             head = source.read(HEAD_BYTES)
     except InputError:
         return False
-    opens = head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
-    return opens and b'"traceEvents"' not in head and bool(_OTLP.search(head))
+    head = head.removeprefix(codecs.BOM_UTF8).lstrip()
+    if _START.match(head.lstrip(_BETWEEN)):
+        return True
+    return head.startswith(b"{") and b'"traceEvents"' not in head and bool(_OTLP.search(head))
 
 
 class ShippedStep(Struct):
@@ -208,16 +214,27 @@ def _lines(source: Source) -> Iterator[bytes]:
 
 
 def _documents(source: Source) -> Iterator[tuple[int, bytes]]:
-    """Each line, or each indented document, with the number of its first line."""
+    """Each document, on a line or indented, with the number of its first line."""
     indented: list[bytes] = []
+    first = 0
     for number, line in enumerate(_lines(source), 1):
-        line = line.removeprefix(codecs.BOM_UTF8).rstrip()
-        if indented or (number == 1 and line == b"{"):
+        line = line.removeprefix(codecs.BOM_UTF8).strip()
+        if line and not first:
+            first = number
+        if indented or (number == first and line in (b"{", b"[")):
             indented.append(line)
-        elif line:
-            yield number, line
-    if indented:
-        yield 1, b"".join(indented)
+        else:
+            yield from _apart(line, number)
+    yield from _apart(b"\n".join(indented), first)
+
+
+def _apart(text: bytes, number: int) -> Iterator[tuple[int, bytes]]:
+    """Documents may be joined in an array, or by nothing where a writer was cut off."""
+    starts = [match.start() for match in _START.finditer(text)]
+    for start, end in pairwise([0, *starts, len(text)]):
+        if document := text[start:end].strip(_BETWEEN):
+            yield number, document
+        number += text.count(b"\n", start, end)
 
 
 def _assemble(fragment: _Fragment, trace_id: str) -> list[ShippedStep]:

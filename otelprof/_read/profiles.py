@@ -20,7 +20,7 @@ _NSYS_TABLE = re.compile(rb"StringIds|TARGET_INFO_|NVTX_EVENTS|CUPTI_ACTIVITY_KI
 _BINARY: tuple[Format, ...] = ("nsys", "xplane", "pprof")
 _TRACE_OBJECT = re.compile(rb'\{.*?"(?:traceEvents|deviceProperties|distributedInfo)"\s*:', re.S)
 _TRACE_ARRAY = re.compile(rb'\[[\s,]*\{.*?"ph"\s*:', re.S)
-_OTLP = re.compile(rb'\{\s*"resource_?(?:spans|metrics|logs)"', re.IGNORECASE)
+_OTLP = re.compile(rb'(?:\[\s*)?\{\s*"resource_?(?:spans|metrics|logs)"', re.IGNORECASE)
 _FOREIGN = {
     rb"PK\x03\x04": "it is a zip archive or a torch checkpoint, not a profile",
     rb"(?s:.{257})ustar": "it is a tar archive; unpack it first",

@@ -43,6 +43,10 @@ def read_xplane(path: Path) -> list[Timeline]:
         raise InputError(f"{path}: the XPlane profile {cause}")
     if space.damaged:
         timeline.problems.append("it is damaged or cut short, so only its sound parts were read")
+    elif space.dropped:
+        timeline.problems.append(
+            f"{space.dropped:,} of its events had an impossible time or no name, and were dropped"
+        )
     if end_ns < EARLIEST_WALL_NS:
         anchor(timeline, path)
     return [timeline]

@@ -110,7 +110,7 @@ def test_every_kind_of_nvtx_event(tmp_path):
         ("new kind", "other", True, 60, None),
     ]
     assert [(mark.name, mark.time_ns - START) for mark in timeline.marks] == [("marked", 30)]
-    assert timeline.dropped == 2
+    assert timeline.dropped == 2 and "2 of its rows" in timeline.problems[0]
 
 
 def test_a_launcher_is_not_a_rank(tmp_path):

@@ -210,7 +210,7 @@ def test_one_bad_event_costs_only_itself(tmp_path):
     assert (first.site.name, attributes(first)["loss"]) == ("a\ufffd", "nan")
     assert len(long.site.name) == 8192
     assert (odd.site.kind, odd.site.lane.device) == ("other", "npu:2")
-    assert timeline.dropped == 1
+    assert timeline.dropped == 1 and "1 of its events" in timeline.problems[0]
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])

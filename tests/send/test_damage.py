@@ -146,3 +146,20 @@ def test_a_call_depth_of_10000(send, file_of):
     assert len(spans.above(spans.one("f9999x"))) == 10_000
     folded = send(path, "--max-trace-bytes", 50_000).sound()
     assert len(folded) + sum(s.attributes.get("otelprof.folded.count", 0) for s in folded) == 10_001
+
+
+@pytest.mark.parametrize("spell", [float, str])
+def test_integers_are_read_however_they_are_spelled(send, file_of, spell):
+    base_us = 226 * 7_889_238 * 10**6
+    more = (
+        event("aten::add", 300, 50, **{"External id": 5, "Sequence number": 12}),
+        event("orphan", 1300, 5, "kernel", tid=7, correlation=3, **{"External id": 5}) | {"pid": 1},
+    )
+    trace = small_trace(*more, rank=1, offset_us=-base_us) | {"baseTimeNanoseconds": base_us * 1000}
+    spelled = json.loads(text_of(trace), parse_int=lambda digits: spell(int(digits)))
+    spans = send(file_of(spelled)).sound()
+    assert spans.above(spans.one("gemm"))[:2] == ["cudaLaunchKernel", "aten::mm"]
+    orphan, add = spans.one("orphan"), spans.one("aten::add")
+    assert spans.above(orphan) == ["aten::add", "forward", "rank 1", "step"]
+    assert [orphan.attributes[f"otelprof.{key}"] for key in ("device", "stream")] == ["cuda:1", 7]
+    assert (add.start_ns, add.attributes["otelprof.seq"]) == ((EPOCH_US + 300) * 1000, 12)
