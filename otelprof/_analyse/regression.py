@@ -42,8 +42,11 @@ class Comparison(Struct):
 
 def compare_runs(
     old: Run, old_verdict: Verdict, new: Run, new_verdict: Verdict, *, by_shape: bool
-) -> Comparison:
-    before, after = old_verdict.typical, new_verdict.typical
+) -> Comparison | None:
+    """None if that would set a step against part of one, or against a whole profile."""
+    before, after = _whole_steps(old_verdict), _whole_steps(new_verdict)
+    if not (before and after) or len({step.number is None for step in before + after}) > 1:
+        return None
     note = "One run's steps were profiled and the other's were not, which skews the comparison."
     for profiled in (False, True):
         sides = [[s for s in steps if s.profiled == profiled] for steps in (before, after)]
@@ -63,6 +66,14 @@ def compare_runs(
         _by_growth([c for c in _operators(old, new, by_shape) if c.growth_ns >= least_ns]),
         note or None,
     )
+
+
+def _whole_steps(verdict: Verdict) -> list[RankStep]:
+    excluded = verdict.evidence.excluded
+    steps = [step for step in verdict.typical if excluded.get(step.key) != "cut short"]
+    if any(step.number is not None for step in verdict.typical):
+        return [step for step in steps if step.number is not None]
+    return [step for step in steps if not (step.error or step.reason)]
 
 
 def _pace(steps: Sequence[RankStep]) -> int:

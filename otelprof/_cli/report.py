@@ -13,7 +13,9 @@ from otelprof._analyse.run import Run
 from otelprof._cli.options import is_same_file
 from otelprof._cli.send_output import Terminal
 from otelprof._errors import InputError, UsageError
+from otelprof._read.discover import holds_profile
 from otelprof._read.names import clean_text
+from otelprof._read.otlp_lines import holds_otlp
 from otelprof._report.document import DEFAULT_TOLERANCE, Judged, judge, report_of
 from otelprof._report.excerpts import Excerpts
 from otelprof._report.html import check_target, write_page
@@ -77,6 +79,8 @@ def command(
         check_target(html)
         if any(is_same_file(html, path) for path in (*paths, *baseline)):
             raise UsageError(f"--html {html} is one of the inputs, which are never changed")
+        if holds_profile(Path(html)) or holds_otlp(Path(html)):
+            raise UsageError(f"--html {html} would replace a profile; name the page to write")
 
     excerpts = Excerpts()
     loaded = _load(paths, run_id and clean_text(run_id), step_range, excerpts if html else None)
@@ -107,7 +111,9 @@ def command(
     if (fail_on_findings and kinds) or (max_slowdown is not None and "regression" in kinds):
         return 1
     if max_slowdown is not None and not all(run.comparison for run in report.runs):
-        raise InputError("a run has no whole step to compare, so --max-slowdown was not checked")
+        raise InputError(
+            "a run or its baseline has no whole step to compare, so --max-slowdown was not checked"
+        )
     return 2 if loaded.errors else 0
 
 

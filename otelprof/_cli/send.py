@@ -1,16 +1,18 @@
 """`otelprof send`: saved profiles and left-over spools, to a receiver or a file."""
 
+import os
 from collections.abc import Sequence
 from contextlib import closing
+from pathlib import Path
 
 import click
 
 from otelprof._cli.options import DELIVERY, given, is_same_file, setting_options
-from otelprof._cli.send_output import Terminal, summary, warnings
+from otelprof._cli.send_output import Terminal, printable, summary, warnings
 from otelprof._cli.sending import Sending
 from otelprof._destination import resolve_destination
 from otelprof._errors import UsageError
-from otelprof._read.discover import Found, find_profiles
+from otelprof._read.discover import Found, find_profiles, holds_profile
 from otelprof._settings import Settings, resolve_settings
 from otelprof._ship.courier import Courier, open_courier, open_file_courier
 from otelprof._ship.patience import Patience
@@ -74,7 +76,7 @@ def command(
     account = sending.account
     if account.books.recorded or not account.bad_inputs:
         for line in summary(account, target):
-            click.echo(line, err=target == _STDOUT)
+            click.echo(printable(line), err=target == _STDOUT)
     for warning in warnings(account, shifted=shift_to_now):
         terminal.say(warning)
     if account.failure or account.books.rejected:
@@ -91,6 +93,16 @@ def _open(settings: Settings, out: str | None, found: Found) -> tuple[Courier, s
         destination = resolve_destination(settings)
         names = {"otlp": destination.endpoint, "console": _STDOUT, "none": "nowhere"}
         return open_courier(destination), names.get(destination.exporter, destination.exporter)
-    if out != "-" and any(is_same_file(out, path) for path in found.files):
-        raise UsageError(f"--out {out} is one of the inputs, which are never changed")
+    if out != "-":
+        _check_out(out, found)
     return open_file_courier(out), _STDOUT if out in ("-", "/dev/stdout") else out
+
+
+def _check_out(out: str, found: Found) -> None:
+    if any(is_same_file(out, path) for path in found.files):
+        raise UsageError(f"--out {out} is one of the inputs, which are never changed")
+    if holds_profile(Path(out)):
+        raise UsageError(f"--out {out} would replace a profile; name the file to write")
+    folders = Path(os.path.realpath(out)).parents
+    if any(is_same_file(str(folder), spool) for folder in folders for spool in found.spools):
+        raise UsageError(f"--out {out} is inside a spool, which is removed once it is sent")

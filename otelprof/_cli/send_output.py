@@ -65,6 +65,12 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def printable(line: str) -> str:
+    """With escapes for what standard output's encoding lacks."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return line.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def summary(account: Account, target: str) -> Iterator[str]:
     books = account.books
     if books.sent:

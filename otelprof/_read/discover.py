@@ -38,15 +38,31 @@ def find_profiles(
     So is a file in a folder for which `also` is true.
     """
     search = _Search(also)
-    for path in map(Path, paths):
+    for given in paths:
+        path = Path(given)
         try:
-            if path.is_dir():
+            # An unset shell variable must not stand for the current folder.
+            if given == "":
+                search.found.errors.append("an empty PATH names no file or folder")
+            elif path.is_dir():
                 search.tree(path, recursive)
             elif search.is_new(path):
                 search.found.files.append(path)
         except OSError as error:
             search.unreadable(path, error)
     return search.found
+
+
+def holds_profile(path: Path) -> bool:
+    """Whether a file is a profile, even one that cannot be read, and so must not be replaced."""
+    named = _PROFILE_NAME.search(path.name) is not None
+    try:
+        format_of(path, thorough=named)
+    except Unrelated:
+        return False
+    except InputError:
+        return named and os.path.isfile(path) and os.path.getsize(path) > 0
+    return True
 
 
 class _Search:

@@ -10,6 +10,7 @@ from otelprof._analyse.finding import Finding
 from otelprof._analyse.regression import Comparison, compare_runs, find_regression
 from otelprof._analyse.run import Run
 from otelprof._analyse.verdict import Verdict, reach_verdict
+from otelprof._read.names import without_surrogates
 
 VERSION = 1
 # Without a limit from the user, a run this much slower than its baseline is a finding.
@@ -66,10 +67,15 @@ def judge(
 ) -> Judged:
     verdict = reach_verdict(run)
     comparison = None
-    if baseline and baseline.verdict.typical and verdict.typical:
+    if baseline:
         comparison = compare_runs(baseline.run, baseline.verdict, run, verdict, by_shape=by_shape)
-        del comparison.operators[top:]
-        verdict.findings += find_regression(comparison, run, tolerance)
+        if comparison:
+            del comparison.operators[top:]
+            verdict.findings += find_regression(comparison, run, tolerance)
+        else:
+            verdict.notes.append(
+                f"It is not compared with {baseline.run.name}: one of the two has no whole step."
+            )
     report = RunReport(
         run=run.name,
         attempt=run.attempt,
@@ -91,7 +97,8 @@ def report_of(runs: Sequence[Judged], problems: list[str]) -> Report:
     return Report(
         findings=[finding for judged in runs for finding in judged.verdict.findings],
         runs=[judged.report for judged in runs],
-        problems=problems,
+        # They name files, whose names need not be UTF-8.
+        problems=list(map(without_surrogates, problems)),
     )
 
 

@@ -84,6 +84,8 @@ def _noting(path: Path, errors: list[str]) -> Iterator[None]:
         errors.append(str(error))
     except MemoryError:
         errors.append(f"{path}: there is not enough memory to read it")
+    except Exception as error:  # One bad file never stops a folder.
+        errors.append(f"{path}: reading it failed ({error!r:.300})")
 
 
 class _Loader:

@@ -1,10 +1,13 @@
 import json
+import os
 
 import pytest
 
 from benchmarks.diagnosis import ENDINGS, SLOWDOWNS, is_right, laboratory
 from otelprof._cli.main import main
+from otelprof._report import load
 from tests.support.jobs import spools
+from tests.support.sending import event, small_trace, text_of
 from tests.support.simulated import Job, on
 from tests.support.steady import STEADY, finish
 
@@ -41,6 +44,76 @@ def test_a_baseline_can_fail_a_job(report, tmp_path):
     report(new, "--baseline", old, "--max-slowdown", 5, code=1)
     report(new, "--baseline", old, "--max-slowdown", 50)
     report(old, "--baseline", new, "--max-slowdown", 5)
+
+
+def test_a_step_is_not_compared_with_a_whole_profile_or_half_a_step(report, tmp_path):
+    whole = Job().write(tmp_path / "whole.jsonl")
+    stepless = tmp_path / "stepless.json"
+    stepless.write_bytes(text_of([event("aten::mm", 0, 10**7)]))
+    failed = Job(steps=1)
+    for ((step, _),) in failed.steps.values():
+        step.detail.error = "out of memory"
+    failed = failed.write(tmp_path / "failed.jsonl")
+    for new, old in ((whole, stepless), (stepless, whole), (failed, whole), (whole, failed)):
+        (run,) = report(new, "--baseline", old, "--max-slowdown", 5, "--json", code=2)["runs"]
+        assert run["comparison"] is None and "not compared" in run["notes"][-1]
+    report(stepless, "--baseline", stepless, "--max-slowdown", 5)
+
+
+def lines(documents, between="\n", **layout):
+    return between.join(json.dumps(item, **layout) for item in documents)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda documents: "\n" + lines(documents, indent=2),
+        lambda documents: lines(documents, ""),
+        lambda documents: lines(documents, "\r"),
+        lambda documents: lines(({"result": item} for item in documents), indent=1),
+        lambda documents: json.dumps(documents),
+        lambda documents: json.dumps(documents, indent=2),
+        lambda documents: lines(documents).replace('"rank 0"', '"traceEvents"'),
+    ],
+    ids=["indented", "joined", "cr", "wrapped", "array", "indented array", "odd name"],
+)
+def test_otlp_reads_alike_however_it_was_saved(report, tmp_path, saved):
+    job = Job(on(2, forward=30), steps=10)
+    (path := tmp_path / "saved.json").write_text(saved(list(job.documents())))
+    assert report(path, "--json") == report(job.write(tmp_path / "run.jsonl"), "--json")
+
+
+def test_a_torn_otlp_line_costs_only_itself(report, tmp_path):
+    first, *others = map(json.dumps, Job(steps=10).documents())
+    (path := tmp_path / "run.jsonl").write_text(first + "\n" + first[:999] + "\n".join(others))
+    found = report(path, "--json")
+    assert len(found["runs"][0]["ranks"]) == 4
+    assert "skipped 1 damaged line(s); line 2" in found["problems"][0]
+
+
+def test_the_page_replaces_no_profile(report, tmp_path):
+    (tmp_path / "a.json").write_bytes(text_of(small_trace()))
+    Job(steps=2).write(tmp_path / "b.jsonl")
+    for path in list(tmp_path.iterdir()):
+        before = path.read_bytes()
+        report(tmp_path, "--html", path, code=2)
+        assert path.read_bytes() == before
+    for _ in range(2):
+        report(tmp_path, "--html", tmp_path / "trace.html")
+
+
+def test_a_file_name_need_not_be_utf8(report, tmp_path):
+    (tmp_path / os.fsdecode(b"caf\xe9.json")).write_bytes(text_of(small_trace())[:-30])
+    problems = report(tmp_path, "--json", "--html", tmp_path / "page.html")["problems"]
+    assert "caf\ufffd.json: it is cut short" in problems[0]
+
+
+def test_a_reader_that_fails_stops_no_folder(report, tmp_path, monkeypatch):
+    (tmp_path / "a.json").write_bytes(text_of(small_trace()))
+    Job(steps=2).write(tmp_path / "b.jsonl")
+    monkeypatch.setattr(load, "read_profile", lambda *_, **__: 1 / 0)
+    found = report(tmp_path, "--json", code=2)
+    assert len(found["runs"]) == 1 and "a.json: reading it failed" in found["problems"][0]
 
 
 def test_real_profiles_give_operators_and_kernels_by_shape(report, traces):

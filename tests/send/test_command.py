@@ -1,11 +1,15 @@
+import io
+import sys
 import time
 
 import pytest
 
 from otelprof._cli.main import main
+from tests.support.jobs import spools
 from tests.support.receiver import spans_in_file
 from tests.support.sending import EPOCH_US, event, small_trace, text_of
 from tests.support.spans import step_of
+from tests.support.steady import STEADY, finish
 
 
 def test_a_late_kernel_belongs_to_the_step_that_launched_it(send, file_of):
@@ -123,3 +127,32 @@ def test_no_receiver_is_exit_code_1(file_of, absent, capsys):
     arguments = [str(file_of(small_trace())), "--endpoint", absent, "--retry-timeout-s", "0"]
     assert main(["send", *arguments]) == 1
     assert "7 spans not sent" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("content", [text_of(small_trace(rank=1)), b'{"schemaVersion": 1, "de'])
+def test_out_replaces_its_own_output_but_no_profile(file_of, tmp_path, content):
+    path, other = file_of(small_trace()), file_of(content, "b.trace.json")
+    assert main(["send", "--out", str(other), str(path)]) == 2
+    assert other.read_bytes() == content
+    for _ in range(2):
+        assert main(["send", str(path), "--out", str(tmp_path / "out.trace.json")]) == 0
+
+
+def test_out_is_not_removed_with_a_spool(jobs, capsys):
+    finish(jobs.python(STEADY, 12, 2, 0, shipper="external", shutdown_timeout_s=0))
+    (spool,) = spools()
+    assert main(["send", str(spool), "--out", str(spool / "out.jsonl")]) == 2
+    assert "inside a spool" in capsys.readouterr().err and spools() == [spool]
+
+
+def test_an_empty_path_is_not_the_current_folder(send, file_of, monkeypatch):
+    monkeypatch.chdir(file_of(small_trace()).parent)
+    spans = send("")
+    assert (spans.code, spans) == (2, []) and "empty PATH" in spans.err
+
+
+def test_a_name_that_the_output_cannot_encode_is_escaped(file_of, tmp_path, monkeypatch):
+    path = file_of(small_trace(), "é日.json")
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert main(["send", str(path), "--out", str(tmp_path / "out.jsonl")]) == 0
+    assert b"\xe9\\u65e5.json" in out.buffer.getvalue()
