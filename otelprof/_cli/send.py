@@ -95,7 +95,8 @@ def _open(settings: Settings, out: str | None, found: Found) -> tuple[Courier, s
         return open_courier(destination), names.get(destination.exporter, destination.exporter)
     if out != "-":
         _check_out(out, found)
-    return open_file_courier(out), _STDOUT if out in ("-", "/dev/stdout") else out
+    is_stdout = out == "-" or is_same_file(out, "/dev/stdout")
+    return open_file_courier(out), _STDOUT if is_stdout else out
 
 
 def _check_out(out: str, found: Found) -> None:

@@ -11,12 +11,14 @@ from msgspec import Struct
 from otelprof._errors import InputError
 from otelprof._read.profiles import NSYS_REPORT_SUFFIXES, Format, Unrelated, format_of
 
+# Also those that are not read, so that such a profile is not passed over in silence.
+_PACKED = r"(?:\.(?:gz|zst|xz|bz2|lz4|zip))?\Z"
 _PROFILE_NAME = re.compile(
-    r"(?:(?:trace|profile|kineto).*\.json|\.xplane\.pb|\.prof|\.nsys-rep|\.qdrep)(?:\.gz|\.zst)?\Z",
+    r"(?:(?:trace|profile|kineto).*\.json|\.xplane\.pb|\.prof|\.nsys-rep|\.qdrep)" + _PACKED,
     re.IGNORECASE,
 )
 # Such a file may be a sound one of some other kind. If it is not, it may have been a profile.
-_DATA_NAME = re.compile(r"\.(?:json|sqlite)(?:\.gz|\.zst)?\Z", re.IGNORECASE)
+_DATA_NAME = re.compile(r"\.(?:json|sqlite)" + _PACKED, re.IGNORECASE)
 _XLA_JSON = re.compile(r"(.*)\.trace\.json(?:\.gz)?|perfetto_trace\.json\.gz")
 
 

@@ -1,7 +1,6 @@
 """Turning events into slices and marks. `add` sees every event, so it does the least it can."""
 
 from array import array
-from collections import defaultdict
 from collections.abc import Iterator
 from operator import attrgetter, itemgetter
 
@@ -60,7 +59,9 @@ class Builder:
         self._cached_bytes = 0
         self._sequences: dict[int, Detail] = {}
         self._copies: list[Slice] = []
-        self._edges: dict[Lane, list[tuple[int, bool, Site]]] = defaultdict(list)
+        # An end need not repeat its begin's category, so several lanes may share one list.
+        self._edges: dict[Place, list[tuple[int, bool, Site]]] = {}
+        self._edges_of: dict[Lane, list[tuple[int, bool, Site]]] = {}
         # Ops and device work with their `External id`s, which arrays hold in a fifth of the memory.
         self._ops: list[Slice] = []
         self._op_ids = array("q")
@@ -155,8 +156,8 @@ class Builder:
     def finish_pairs(self) -> None:
         """Make a slice of each begin and its end."""
         merged: dict[tuple[Site, Site], Site] = {}
-        for lane, edges in self._edges.items():
-            by_name = bool(self.lanes.places[lane].track)
+        for place, edges in self._edges.items():
+            by_name = bool(place.track)
             stack: list[tuple[int, Site]] = []
             edges.sort(key=itemgetter(0))
             self.extremes += (edges[0][0], edges[-1][0])
@@ -170,7 +171,7 @@ class Builder:
                     if (opened, site) not in merged:
                         both = dict(opened.attributes + site.attributes)
                         merged[opened, site] = Site(
-                            opened.name, opened.kind, lane, tuple(both.items())
+                            opened.name, opened.kind, opened.lane, tuple(both.items())
                         )
                     if time_ns - start_ns > YEAR_NS:
                         self.bad_durations += 1
@@ -179,6 +180,7 @@ class Builder:
             self.unfinished += [Slice(site, start_ns, start_ns) for start_ns, site in stack]
         self.slices += self.unfinished
         self._edges.clear()
+        self._edges_of.clear()
 
     def end_unfinished(self, timeline: Timeline) -> None:
         end_ns = last_ns(timeline) if self.unfinished else None
@@ -218,7 +220,11 @@ class Builder:
             site = self._sites.get(key)
             if site is None:
                 site = self._sites[self._remember(key)] = self._site(event, kind)
-            self._edges[site.lane].append((time_ns, phase in _BEGINS, site))
+                place = _place(event)
+                if place.track.startswith('{"global"'):  # It may end in another process.
+                    place = place._replace(pid="")
+                self._edges_of[site.lane] = self._edges.setdefault(place, [])
+            self._edges_of[site.lane].append((time_ns, phase in _BEGINS, site))
         elif event.dur:
             event.ph = "X"
             self.add([event])
@@ -303,7 +309,7 @@ def _place(event: Event) -> Place:
     if event.ph not in _ASYNC:
         return Place(text_of(event.pid), text_of(event.tid))
     ident: Raw = event.id if event.id != ABSENT else event.id2
-    return Place(text_of(event.pid), "", track=f"{text_of(ident).replace(' ', '')} {event.cat}")
+    return Place(text_of(event.pid), "", track=f"{''.join(text_of(ident).split())} {event.cat}")
 
 
 def _index_of(end: Site, stack: list[tuple[int, Site]]) -> int:

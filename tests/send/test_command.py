@@ -89,6 +89,21 @@ def test_a_chrome_trace_with_pairs_instants_async_and_a_step_range(send, file_of
     assert max(span.end_ns for span in spans) == path.stat().st_mtime_ns
 
 
+def test_an_end_finds_its_begin_with_no_category_or_from_another_process(send, file_of):
+    def edge(phase, at, pid=1, **more):
+        return {"ph": phase, "ts": EPOCH_US + at, "pid": pid, "tid": 1, **more}
+
+    call = {"name": "call", "cat": "rpc", "id2": {"global": "0x1"}}
+    events = [edge("b", 1, **call), edge("e", 8, pid=2, **call)]
+    events += [edge("B", 10, name="first", cat="kernel"), edge("E", 20)]
+    events += [edge("B", 20, name="second", cat="kernel"), edge("E", 50)]
+    spans = send(file_of(events)).sound()
+    found = map(spans.one, ("call", "first", "second"))
+    assert [span.end_ns - span.start_ns for span in found] == [7000, 10_000, 30_000]
+    assert spans.one("first").attributes["otelprof.device"] == "cuda:1"
+    assert "dropped" not in spans.out
+
+
 def test_ranks_join_runs_stay_apart_and_all_move_alike(send, file_of, tmp_path):
     for run, offset_us in (("monday", 0), ("tuesday", 86_400 * 10**6)):
         for rank in range(2):
@@ -156,3 +171,8 @@ def test_a_name_that_the_output_cannot_encode_is_escaped(file_of, tmp_path, monk
     monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "cp1252"))
     assert main(["send", str(path), "--out", str(tmp_path / "out.jsonl")]) == 0
     assert b"\xe9\\u65e5.json" in out.buffer.getvalue()
+
+
+def test_out_to_standard_output_by_another_name_holds_only_spans(file_of, capfd):
+    assert main(["send", str(file_of(small_trace())), "--out", "/dev/fd/1"]) == 0
+    assert "Sent 7 spans" in capfd.readouterr().err

@@ -1,5 +1,6 @@
 import gzip
 import json
+import lzma
 
 import pytest
 
@@ -137,6 +138,13 @@ def test_one_bad_file_stops_no_folder(send, file_of, tmp_path):
     file_of(b"mine", "notes.txt")
     spans = send(tmp_path)
     assert spans.code == 2 and names(spans) == WHOLE and "notes.txt" not in spans.err
+
+
+def test_a_rank_packed_another_way_is_not_passed_over(send, file_of, tmp_path):
+    file_of(PLAIN, "rank0.json")
+    file_of(lzma.compress(PLAIN), "rank1.json.xz")
+    spans = send(tmp_path)
+    assert spans.code == 2 and "rank1.json.xz: only gzip and zstd" in spans.err
 
 
 def test_a_call_depth_of_10000(send, file_of):
