@@ -1,5 +1,6 @@
 """JAX's annotations, which also go to the journal, and so are there outside windows too."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -23,6 +24,10 @@ _JaxStepAnnotation = jax.profiler.StepTraceAnnotation
 
 # Called as each step annotation is entered, before it looks for a profiler.
 step_listeners: list[Callable[[], None]] = []
+
+
+class TraceSession(Session):
+    """One that lasts as long as a trace of JAX's own."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -79,6 +84,10 @@ class _Entry:
 
     def _number(self, session: Session) -> int:
         given = self.keywords.get("step_num")
+        if given is not None and isinstance(session, TraceSession):
+            # JAX prints it, even an array, and the steps in its file go by what it prints.
+            with contextlib.suppress(ValueError):
+                given = int(str(given))
         number = None if given is None else step_number(given)
         return session.step_num + session.numbers_own_steps if number is None else number
 

@@ -25,6 +25,8 @@ _STAGES = {
 _CACHE_HIT = "/jax/compilation_cache/cache_hits"
 _WRAPPED = re.compile(r"(?:p?jit|pmap)(?:\((.+)\)|_(.+))")
 _MOST_NAMES = 10_000
+# JAX tells us only a name, and unrelated functions share these.
+_NAMELESS = ("<lambda>", "_lambda", "_lambda_", "<unnamed function>", "unknown")
 
 # It outlasts a profiler, so that the next one still knows a recompilation.
 _compiled: set[str] = set()
@@ -99,7 +101,8 @@ class Compiles:
         if len(_compiled) < _MOST_NAMES:
             _compiled.add(function)
         hit, self._thread.cache_hit = self._thread.cache_hit, False
-        return ((names.RECOMPILED, before), (names.COMPILE_CACHE_HIT, hit))
+        again: Attributes = () if function in _NAMELESS else ((names.RECOMPILED, before),)
+        return (*again, (names.COMPILE_CACHE_HIT, hit))
 
 
 def _remove(unregister: Callable[[Any], None], listener: Callable[..., None]) -> None:

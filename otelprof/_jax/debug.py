@@ -43,22 +43,29 @@ def _name_of(callback: Any) -> str:
 
 
 def _stage_callback(
-    options: dict[str, Any], callback: Any, /, *args: Any, otelprof_step: Any = None, **kwargs: Any
+    options: dict[str, Any], /, callback: Any, *args: Any, otelprof_step: Any = None, **kwargs: Any
 ) -> None:
     if not callable(callback):
         _jax_callback(callback)  # It raises JAX's own error.
     site, name = CallSite("debug_callback", (args, kwargs)), _name_of(callback)
 
     def run(args: Any, kwargs: Any, step: object) -> None:
-        # First, because the user's callback may well end the job over what it is given.
-        site.record(name, (args, kwargs), step)
-        callback(*args, **kwargs)
+        if not site.runs_ahead:
+            # First, because the user's callback may well end the job over what it is given.
+            site.record(name, (args, kwargs), step)
+            callback(*args, **kwargs)
+            return
+        # Whether the job waits for its device is up to the callback.
+        try:
+            callback(*args, **kwargs)
+        finally:
+            site.record(name, (args, kwargs), step, wait=False)
 
     _jax_callback(run, args, kwargs, otelprof_step, **options)
 
 
 def _stage_print(
-    options: dict[str, Any], fmt: str, /, *args: Any, otelprof_step: Any = None, **kwargs: Any
+    options: dict[str, Any], /, fmt: str, *args: Any, otelprof_step: Any = None, **kwargs: Any
 ) -> None:
     if _in_pallas_kernel():
         _jax_print(fmt, *args, **kwargs, **options)

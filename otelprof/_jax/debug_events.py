@@ -12,8 +12,8 @@ import numpy as np
 from otelprof import _attributes as names
 from otelprof._guard import guard, warn_once
 from otelprof._jax import backend
-from otelprof._jax.debug_values import MOST_NAMED, describe_values, on_host
-from otelprof._jax.pending import await_dispatched
+from otelprof._jax.debug_values import MOST_NAMED, describe_values, is_plain_array, on_host
+from otelprof._jax.pending import await_dispatched, unready
 from otelprof._model import Attributes
 from otelprof._record.annotations import before_stop, record_event
 from otelprof._record.current import current
@@ -42,11 +42,13 @@ def _title(path: tuple[Any, ...]) -> str:
     return text(".".join(map(str, keys)), 200)
 
 
-def _device_of(leaves: list[Any]) -> str | None:
-    """JAX moves arguments to the CPU, and only an eager call shows where they came from."""
+def _eager_arrays(leaves: list[Any]) -> list[Any]:
     arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
-    if not arrays or any(isinstance(array, jax.core.Tracer) for array in arrays):
-        return None
+    return [] if any(isinstance(array, jax.core.Tracer) for array in arrays) else arrays
+
+
+def _device_of(arrays: list[Any]) -> str | None:
+    """JAX moves arguments to the CPU, and only an eager call shows where they came from."""
     devices = (device for array in arrays for device in array.sharding.addressable_devices)
     return min(
         map(backend.device_name, devices), key=lambda name: (name == "cpu", name), default=None
@@ -76,6 +78,8 @@ class CallSite:
         self._source: Attributes = ()
         self._titles: list[str] = []
         self._device: str | None = None
+        # An eager call, of arrays that are still being computed.
+        self.runs_ahead = False
         with guard("reading a debug call"):
             _await_callbacks_at_stop()
             frame = calling_frame()
@@ -86,15 +90,17 @@ class CallSite:
             )
             found = jax.tree_util.tree_leaves_with_path(arguments)
             self._titles = [_title(path) for path, _ in found]
-            self._device = _device_of([leaf for _, leaf in found])
+            arrays = _eager_arrays([leaf for _, leaf in found])
+            self._device = _device_of(arrays)
+            self.runs_ahead = bool(unready(filter(is_plain_array, arrays)))
 
-    def record(self, message: str, arguments: object, step: object) -> None:
+    def record(self, message: str, arguments: object, step: object, wait: bool = True) -> None:
         if current.journal is None:
             return
         with guard("recording a debug event"):
             leaves = jax.tree_util.tree_leaves(arguments)
             steps = jax.tree_util.tree_leaves(step)
-            read = on_host(leaves + steps)
+            read = on_host(leaves + steps, wait)
             # A pytree of the user's may flatten differently once JAX has rebuilt it.
             titles = self._titles
             if len(titles) != len(leaves):

@@ -38,7 +38,7 @@ def _operands(count: int) -> Any:
     return None
 
 
-def on_host(leaves: list[Any]) -> list[Any]:
+def on_host(leaves: list[Any], wait: bool) -> list[Any]:
     """The leaves with NumPy arrays for JAX's, except those that are not ready.
 
     JAX copies a large argument on the threads that also run callbacks. When each of them is in a
@@ -54,9 +54,10 @@ def on_host(leaves: list[Any]) -> list[Any]:
             if is_plain_array(array)
         }
     else:
-        still_late = {id(one) for one in await_arrays(late, time.monotonic() + _LONGEST_WAIT_S)}
+        deadline = time.monotonic() + (_LONGEST_WAIT_S if wait else 0)
+        still_late = {id(one) for one in await_arrays(late, deadline)}
         for array in filter(is_plain_array, arrays):
-            if id(array) not in still_late:
+            if id(array) not in still_late and not array.is_deleted():
                 host[id(array)] = np.asarray(array)
     return [host.get(id(leaf), leaf) for leaf in leaves]
 

@@ -14,7 +14,7 @@ from jax._src import profiler as jax_profiler
 
 from otelprof import _surroundings
 from otelprof._guard import guard
-from otelprof._jax.annotations import follow_stock_steps
+from otelprof._jax.annotations import TraceSession, follow_stock_steps
 from otelprof._jax.windows import enter_range, leave_range
 from otelprof._patching import Patches
 from otelprof._record.current import current
@@ -64,7 +64,7 @@ class _Trace:
         self._outer: Settings | None = current.session.settings if current.session else None
         self._session: Session | None = None
         if self._outer is None:
-            self._session = Session(None, {"max_window_steps": None}, _surroundings, self)
+            self._session = TraceSession(None, {"max_window_steps": None}, _surroundings, self)
 
     def begin(self) -> None:
         if self._session is not None:

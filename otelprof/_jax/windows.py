@@ -1,6 +1,7 @@
 """XLA's profiler as the `Framework` of a schedule."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +14,32 @@ from otelprof._jax.pending import await_dispatched
 from otelprof._patching import Patches
 from otelprof._read.xplane_marker import STEP_MARKER
 from otelprof._record.current import current
+from otelprof._record.ranges import describe
 
 _XlaSession = xla.ProfilerSession
+_JaxAnnotation = jax.profiler.TraceAnnotation
 _LONGEST_WAIT_S = 30.0
 
 
 def enter_range(name: str, /, **keywords: object) -> Any:
-    return xla.TraceMe(name, **keywords).__enter__()
+    return _JaxAnnotation(name, **keywords).__enter__()
 
 
 def leave_range(handle: Any) -> None:
     if handle is not None:
         handle.__exit__(None, None, None)
+
+
+def _describing_keywords(method: Callable[..., None]) -> Callable[..., None]:
+    """XLA prints each keyword while it records, which waits for an array or raises if it is gone.
+
+    The job's own trace would do that without us. A window of ours must not.
+    """
+
+    def call(*args: Any, **keywords: Any) -> None:
+        method(*args, **(dict(describe(None, keywords)) if keywords else keywords))
+
+    return call
 
 
 def _options_like(given: Any) -> Any:
@@ -74,6 +89,8 @@ class JaxWindows:
         # `start_trace` and profile-guided compilation both come here, however they were imported.
         self._patches = Patches()
         self._patches.replace(xla, "ProfilerSession", self._give_way)
+        for method in ("__init__", "set_metadata"):
+            self._patches.wrap(_JaxAnnotation, method, _describing_keywords)
 
     def stop(self) -> None:
         try:

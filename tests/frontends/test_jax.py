@@ -301,3 +301,56 @@ def test_events_are_bounded_for_each_step(shipped):
     spans = shipped()
     assert len(spans.events("debug_callback")) == 10
     assert spans.steps()[0].attributes["otelprof.events.dropped"] == 15
+
+
+@pytest.mark.parametrize("module", [ojax, jax.profiler])
+def test_a_window_does_not_read_an_annotations_arrays(shipped, said, module):
+    before = dict(vars(jax.profiler.TraceAnnotation))
+    gone = jnp.ones(2)
+    gone.delete()
+    with ojax.profile(), module.StepTraceAnnotation("train", step_num=3, state=gone) as step:
+        step.set_metadata(later=gone)
+        with module.TraceAnnotation("update", batch=[gone], x=gone) as update:
+            update.set_metadata(later=gone)
+    spans = shipped()
+    assert spans.one("update").attributes["x"] == "float32[2]"
+    assert spans.steps()[3].attributes["state"] == "float32[2]" and said() == []
+    assert vars(jax.profiler.TraceAnnotation) == before
+
+
+def test_a_trace_takes_step_numbers_from_arrays_as_jax_does(shipped, said, tmp_path):
+    with ojax.trace(tmp_path):
+        for number in jnp.array([1, 2]):
+            with ojax.StepTraceAnnotation("train", step_num=number), ojax.TraceAnnotation("update"):
+                pass
+    spans = shipped()
+    assert list(spans.steps()) == spans.steps_with("update") == [1, 2] and said() == []
+
+
+def test_a_second_lambda_is_not_called_a_recompilation(shipped):
+    with otelprof.profile():
+        jax.jit(lambda x: x + 1)(1.0)
+        jax.jit(lambda x: x * 3)(1.0)
+    spans = shipped().of_kind("compile")
+    compiles = [span.attributes for span in spans if span.name.startswith("compile: ")]
+    assert ["otelprof.compile.recompiled" in one for one in compiles] == [False, False]
+
+
+def test_an_eager_callback_waits_for_the_device_only_if_the_users_does(shipped, said):
+    slow = jax.jit(lambda w: jax.lax.fori_loop(0, 60, lambda _, w: jnp.tanh(w @ w), w).sum() / 0)
+    w = jnp.ones((1024, 1024))
+    with otelprof.profile():
+        loss = slow(w)
+        ojax.debug_callback(lambda loss: None, loss=loss)
+        assert not loss.is_ready()
+        ojax.debug_callback(lambda loss: float(loss), loss=loss)
+    unread, read = (event.attributes for _, event in shipped().events("debug_callback"))
+    assert unread["otelprof.debug.unread"] == read["otelprof.debug.non_finite"] == ["loss"]
+    assert said() == []
+
+
+def test_the_two_call_form_takes_jaxs_keywords(capsys):
+    calls = []
+    ojax.debug_print(ordered=True)(fmt="{ordered}", ordered=3)
+    ojax.debug_callback(ordered=True)(callback=lambda options: calls.append(options), options="o")
+    assert (capsys.readouterr().out, calls) == ("3\n", ["o"])
