@@ -1,6 +1,7 @@
 """The calls of `otelprof.nvtx`."""
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar
@@ -52,7 +53,8 @@ def rangeEnd(range_id: int) -> None:
     if not compiling():
         started.end(range_id)
         if native := find_native():
-            with contextlib.suppress(TypeError):  # It is no id, so there is nothing to end.
+            # It is no id, so there is nothing to end.
+            with contextlib.suppress(TypeError, OverflowError):
                 native.end(range_id)
 
 
@@ -82,6 +84,10 @@ class _Pushed:
             _pop(error)
 
     def __call__(self, function: _Function) -> _Function:
+        inner = getattr(function, "__func__", function)
+        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+            # A push that stayed across a `yield` would take the caller's next pop.
+            return ranges.named(self._message)(function)
         return decorate(function, self)
 
 

@@ -124,8 +124,10 @@ def _capture_annotate(nvtx: Any, patches: Patches) -> None:
         stacks.domains()[annotation.init_args[2]].pop(error)
 
     def call(decorated: Any, annotation: Any, func: Any) -> Any:
-        # With no tool the package hands back what it was given, and a class must stay a class.
-        if not inspect.isroutine(decorated):
+        # With no tool the package hands back what it was given. A class, a jitted function or a
+        # cached property would not be one any more inside our wrapper.
+        inner = getattr(decorated, "__func__", decorated)
+        if not (inspect.isfunction(inner) or inspect.isbuiltin(inner)):
             return None
         message, *rest = annotation.init_args
         given = _Call(message or getattr(func, "__name__", None), *rest)

@@ -1,3 +1,4 @@
+import functools
 import threading
 
 import nvtx as package
@@ -70,6 +71,13 @@ def test_calls_go_on_to_real_nvtx(monkeypatch):
     assert calls == ["a", "b", "pop", 4]
 
 
+@pytest.mark.parametrize("no_id", [None, -1, 1 << 64])
+def test_ending_what_is_no_id_does_nothing(monkeypatch, no_id):
+    tool = native.Native(len, list, len, len, lambda range_id: int.to_bytes(range_id, 8, "little"))
+    monkeypatch.setattr(native, "_found", tool)
+    assert nvtx.range_end(no_id) is None
+
+
 @pytest.mark.parametrize("profile", [otelprof.profile, otelprof.torch.profile])
 def test_existing_calls_are_captured_once_and_the_patches_undone(shipped, profile):
     def originals():
@@ -107,3 +115,40 @@ def test_it_works_with_no_torch(jobs, shipped):
     """
     assert jobs.python(source).finish().out == "0 0\n"
     assert shipped().one("alone")
+
+
+def test_a_decorated_generator_does_not_take_its_callers_pop(shipped, said):
+    @nvtx.range("load")
+    def load():
+        yield from range(3)
+
+    with otelprof.profile() as prof:
+        batches = load()
+        for _ in range(3):
+            with nvtx.range("data"):
+                next(batches)
+            assert (nvtx.rangePushA("forward"), nvtx.rangePop()) == (0, 0)
+            prof.step()
+        batches.close()
+    spans = shipped()
+    assert spans.steps_with("data") == [0, 1, 2] and spans.one("load") and said() == []
+
+
+def test_the_packages_decorator_leaves_what_is_no_plain_function(shipped):
+    with otelprof.profile():
+
+        class Model:
+            @package.annotate("size")
+            @functools.cached_property
+            def size(self):
+                return 3
+
+            @package.annotate("static")
+            @staticmethod
+            def make():
+                return 4
+
+        cached = functools.lru_cache(abs)
+        assert package.annotate("cached")(cached) is cached
+        assert (Model().size, Model().make()) == (3, 4)
+    assert shipped().one("static")
