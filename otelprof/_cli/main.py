@@ -42,6 +42,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (UsageError, InputError) as error:
         click.echo(f"otelprof: {error}", err=True)
         return 2
+    except OSError as error:
+        click.echo(f"otelprof: {error}", err=True)
+        return 1
     except click.Abort:
         return 130
     # The script of `run` starts out here, where none of its exceptions is taken for ours.

@@ -77,7 +77,7 @@ def command(
     if account.books.recorded or not account.bad_inputs:
         for line in summary(account, target):
             click.echo(printable(line), err=target == _STDOUT)
-    for warning in warnings(account, shifted=shift_to_now):
+    for warning in warnings(account, shifted=shift_to_now, to_file=out is not None):
         terminal.say(warning)
     if account.failure or account.books.rejected:
         return 1

@@ -111,7 +111,7 @@ def _trace_ids(account: Account) -> Iterator[str]:
             yield f"  {trace_id.hex()}  {_step(step)}"
 
 
-def warnings(account: Account, shifted: bool) -> Iterator[str]:
+def warnings(account: Account, shifted: bool, to_file: bool) -> Iterator[str]:
     """Each gives the consequence and the remedy."""
     if account.over_budget:
         yield (
@@ -138,7 +138,8 @@ def warnings(account: Account, shifted: bool) -> Iterator[str]:
         rest = f", and {_count(account.untried, 'more input')} not tried" if account.untried else ""
         yield (
             f"gave up: {account.failure}; {_count(account.books.spooled, 'span')} not sent{rest}. "
-            "It is safe to run the command again, and `otelprof doctor` checks the connection"
+            "It is safe to run the command again"
+            + ("" if to_file else ", and `otelprof doctor` checks the connection")
         )
 
 

@@ -103,8 +103,12 @@ class OtlpLines:
         return sum(map(self._add_resource, (data.result or data).resource_spans or ()))
 
     def processes(self) -> list[Process]:
+        orphans = 0
         for (process, trace_id), fragment in self._fragments.items():
-            process.steps += _assemble(fragment, trace_id)
+            process.steps += (steps := _assemble(fragment, trace_id))
+            orphans += 0 if steps else len(fragment.slices)
+        if orphans:
+            self.problems.append(f"left out {orphans:,} span(s) whose rank span is missing")
         self._fragments.clear()
         for process in self._processes.values():
             process.steps.sort(key=lambda shipped: (shipped.step.start_ns, shipped.step.end_ns))

@@ -29,6 +29,7 @@ _FOREIGN = {
     rb"version https://git-lfs": "it is a Git LFS pointer; fetch the file with `git lfs pull`",
     rb"\x80[\x02-\x05]": "it is a Python pickle, which is never loaded",
     rb'(?:\[\s*|\{\s*"\w*"\s*:\s*){64}': "it is JSON nested past the limit, with no trace events",
+    rb'\{[^\n]*"ph"\s*:[^\n]*\n\s*\{': "its trace events are in no array; put a `[` before them",
     rb"": "it is not a Trace Event, XPlane, Nsight Systems or JAX memory profile",
 }
 

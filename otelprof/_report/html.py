@@ -40,6 +40,8 @@ def render_page(runs: Sequence[Judged], excerpts: Excerpts, problems: Sequence[s
 
 def check_target(path: str) -> None:
     """Fail before the work is done, not after."""
+    if path == "-":
+        raise UsageError("standard output is for the report, so the page needs a file's name")
     if os.path.isdir(path) or not path:
         raise UsageError(f"cannot write {path or '.'}: it is a folder")
     if not os.path.isdir(os.path.dirname(path) or "."):

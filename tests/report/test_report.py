@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -126,6 +128,27 @@ def test_real_profiles_give_operators_and_kernels_by_shape(report, traces):
 def test_every_real_profile_gets_a_report_and_a_page(report, traces, tmp_path):
     runs = report(traces, "--json", "--html", tmp_path / "all.html")["runs"]
     assert len(runs) >= 20 and (tmp_path / "all.html").stat().st_size < 20e6
+
+
+def test_spans_whose_rank_span_is_lost_are_counted(report, tmp_path):
+    documents = list(Job(on(2, forward=30)).documents())
+    spans = documents[0]["resourceSpans"][0]["scopeSpans"][0]["spans"]
+    spans.remove(lost := next(span for span in spans if span["name"].startswith("rank")))
+    orphans = sum(span["traceId"] == lost["traceId"] for span in spans)
+    (path := tmp_path / "run.jsonl").write_text("\n".join(map(json.dumps, documents)))
+    assert report(path, "--json")["problems"] == [
+        f"left out {orphans} span(s) whose rank span is missing"
+    ]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
+def test_output_that_cannot_be_written_gets_one_line(report, tmp_path):
+    path = Job(on(2, forward=30)).write(tmp_path / "run.jsonl")
+    report(path, "--html", "-", code=2)
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "otelprof", "report", path]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode and "No space left" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_a_spool_is_read_and_left_as_it_is(report, jobs):

@@ -132,6 +132,13 @@ def test_an_unusable_file_gets_one_line(send, file_of, content, cause):
     assert spans.err.count("\n") == 1 and str(path) in spans.err and cause in spans.err
 
 
+def test_events_in_no_array_get_a_remedy_that_works(send, file_of):
+    lines = "".join(json.dumps(item) + "\n" for item in small_trace()["traceEvents"]).encode()
+    refused = send(file_of(lines))
+    assert refused.code == 2 and "put a `[` before them" in refused.err
+    assert names(send(file_of(b"[" + lines))) == WHOLE
+
+
 def test_one_bad_file_stops_no_folder(send, file_of, tmp_path):
     file_of(b"", "a.pt.trace.json")
     file_of(PLAIN, "deep/er/b.pt.trace.json")
