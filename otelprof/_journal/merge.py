@@ -19,8 +19,8 @@ from otelprof._spool.records import Thread
 # How far the two clocks may differ once they are lined up.
 _TOLERANCE_NS = 500_000
 _FOREVER = 1 << 100
-# A framework may mangle a name that has other characters.
-_PLAIN_NAME = re.compile(r"[\w .:/-]{1,200}", re.ASCII)
+# A framework may mangle a name that has other characters, or a space at either end.
+_PLAIN_NAME = re.compile(r"(?! )[\w .:/-]{1,200}(?<! )", re.ASCII)
 _start_of = attrgetter("start_ns")
 
 

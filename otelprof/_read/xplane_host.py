@@ -19,7 +19,13 @@ _RUNTIME_NAME = re.compile(
     r"|ArrayImpl\.\w+|Wait for \w+ holds|trace_to_jaxpr\w*|lower_\w+_computation"
     r"|backend_compile\w*|FunctionRun|SessionRun|EagerExecute|TFE_\w+)\Z"
 )
-_RUNTIME_STATS = frozenset({"_p", "_c", "_src", "hlo_op", "correlation_id", "is_eager"})
+_RUNTIME_STATS = frozenset({"_p", "_c", "_src", "is_eager"})
+# Any one of these may also be a user's keyword.
+_RUNTIME_PAIRS = (
+    {"hlo_op", "hlo_module"},
+    {"correlation_id", "context_id"},
+    {"correlation_id", "device_id"},
+)
 _RUNTIME_THREAD = re.compile(
     r"tf_|py_xla|pjrt|Host Threads|xla|XLA|EventFD|switchto|tfrt|futex|collective_ops"
 )
@@ -113,6 +119,7 @@ class Host:
             worker
             or (parent is not None and parent.in_runtime)
             or not _RUNTIME_STATS.isdisjoint(stats)
+            or any(pair <= stats.keys() for pair in _RUNTIME_PAIRS)
             or _RUNTIME_NAME.match(title) is not None
         )
         if not runtime:

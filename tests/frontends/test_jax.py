@@ -354,3 +354,17 @@ def test_the_two_call_form_takes_jaxs_keywords(capsys):
     ojax.debug_print(ordered=True)(fmt="{ordered}", ordered=3)
     ojax.debug_callback(ordered=True)(callback=lambda options: calls.append(options), options="o")
     assert (capsys.readouterr().out, calls) == ("3\n", ["o"])
+
+
+@pytest.mark.parametrize(
+    ("name", "keywords"),
+    [(" padded ", {"n": 1}), ("request", {"correlation_id": 7}), ("tuned", {"hlo_op": "dot"})],
+)
+def test_an_annotation_appears_once_whatever_its_name_and_keywords(shipped, name, keywords):
+    with ojax.profile() as prof:
+        with ojax.TraceAnnotation(name, **keywords):
+            pass
+        prof.step()
+    (span,) = (span for span in shipped() if span.name.strip() == name.strip())
+    assert span.name == name and span.attributes["otelprof.kind"] == "range"
+    assert keywords.items() <= span.attributes.items()
