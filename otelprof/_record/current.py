@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from otelprof._record import journal as journals
-from otelprof._record.compiling import compiling, quickest_compiling
+from otelprof._record.compiling import quickest_compiling
 from otelprof._record.journal import Journal
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class Current:
         self.session: Session | None = None
         # The thread that began the session's current period.
         self.stepping_thread = 0
-        self.compiling: Callable[[], bool] = compiling
+        self.compiling: Callable[[], bool] = quickest_compiling()
         # Set while a framework's profiler records.
         self.bridge: Bridge | None = None
         # Profilers nest: the newest takes the ranges, and hands them back when it stops.

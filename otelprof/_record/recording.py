@@ -15,7 +15,7 @@ from pathlib import Path
 from otelprof._destination import Destination
 from otelprof._guard import guard, pass_on_if_signalled, warn, warn_once
 from otelprof._limits import read_limits
-from otelprof._record import farewell, tables
+from otelprof._record import farewell, gc_hook, tables
 from otelprof._record import journal as journals
 from otelprof._record.context import process_memory, process_resource, surrounding_spans
 from otelprof._record.journal import Journal, make_room
@@ -196,6 +196,7 @@ class Recording:
                 if not self._leaving.is_set():
                     self._repair()
                     self._answer_requests()
+                    gc_hook.flush()
                     if rounds % _ROUNDS_PER_MEMORY == 0 and (memory := process_memory()):
                         self.journal.note(memory)
                     if rounds % _ROUNDS_PER_TOUCH == 0:

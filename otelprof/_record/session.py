@@ -9,7 +9,8 @@ from typing import Protocol
 from otelprof._destination import resolve_destination
 from otelprof._errors import UsageError
 from otelprof._guard import guard, warn, warn_once
-from otelprof._record import annotations
+from otelprof._record import annotations, gc_hook
+from otelprof._record.compiling import quickest_compiling
 from otelprof._record.current import current
 from otelprof._record.membership import Group
 from otelprof._record.recording import Recording
@@ -69,6 +70,8 @@ class Session(Stepping):
             )
         super().__init__(schedule, checked_settings(options), framework)
         self._surroundings = surroundings
+        # Compiled code that calls `step` checks this, so it must not change at the start.
+        current.compiling = quickest_compiling()
 
     def start(self) -> None:
         if self.running:
@@ -79,6 +82,7 @@ class Session(Stepping):
         atexit.register(self._stop_at_exit)
         with guard("starting the profiler"):
             if self._recording is not None:
+                gc_hook.flush()  # Earlier collections are not this profiler's.
                 current.push(self._recording.journal, self)
                 self._surroundings.attach(self, self.settings.phases)
             self._begin(self.step_num, time.monotonic_ns())

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from otelprof import _attributes as names
 from otelprof._guard import guard, pass_on_if_signalled, warn, warn_once
-from otelprof._record import annotations
+from otelprof._record import annotations, gc_hook
 from otelprof._record.current import current
 from otelprof._record.overhead import Overhead
 from otelprof._record.plan import IDLE, Decision, Plan
@@ -126,6 +126,8 @@ class Stepping(ABC):
             if decision is None or decision is IDLE:
                 # From one idle step to the next, as nearly all are: `_end` and `_begin` in short.
                 now = time.monotonic_ns()
+                if gc_hook.waiting:
+                    gc_hook.flush()
                 try:
                     recording.journal.write(HEAD.pack(NEXT_STEP, number, now))
                 except ValueError as error:
@@ -196,6 +198,7 @@ class Stepping(ABC):
             self._identified = True
             self._look_again()
         failure = None if error is None else failure_of(error)
+        gc_hook.flush()
         self._note(Ended(number, self._lap, failure), now, spans=int(number is not None))
         if number is not None:
             # The first step is start-up, and says nothing about the usual pace.
@@ -254,6 +257,7 @@ class Stepping(ABC):
             self._after_window()
         if self._recording is not None:
             self._recording.period = self._period
+            gc_hook.flush()
             self._recording.journal.note(began, now)
             settled = self._steps_done > 1 and began.lap == self._lap and not self._explicit
             if decision is IDLE and settled and number is not None and 0 < number < _SHORT_NUMBERS:

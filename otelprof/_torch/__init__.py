@@ -1,1 +1,19 @@
 """The insides of the PyTorch front end."""
+
+from otelprof._record import ranges, session
+from otelprof._torch.uncompiled import uncompiled
+
+# Where a job enters our recording code, which cannot mark itself because it never imports torch.
+for _entrance in (
+    ranges.range,
+    ranges.mark,
+    ranges.describe,
+    ranges.Range.begin,
+    ranges.Range.end,
+    session.Session.start,
+    session.Session.step,
+    session.Session.begin_step,
+    session.Session.end_step,
+    session.Session.stop,
+):
+    uncompiled(_entrance)

@@ -1,4 +1,6 @@
+import asyncio
 import gc
+import sys
 import threading
 import time
 import traceback
@@ -180,6 +182,141 @@ def test_a_module_compiled_while_we_run_compiles_once(jobs, shipped):
     """
     assert jobs.python(source).finish().out == "1\n"
     assert {3, 4} <= set(shipped().steps_with("phase: forward"))
+
+
+def test_the_compiler_sees_the_same_modules_as_without_us(jobs, shipped):
+    source = """
+        import contextlib, sys, torch, otelprof
+        from torch import nn
+        profile = otelprof.profile if sys.argv[1] == "on" else contextlib.nullcontext
+        def backend(graph, inputs):
+            print(graph.code)
+            return graph.forward
+        class Net(nn.Sequential):
+            def forward(self, x):
+                return self[0](x).relu()
+        x = torch.ones(2, 4)
+        with profile():
+            import torch._dynamo
+        print(torch._dynamo.utils.unpatched_nn_module_call_impl is nn.Module._call_impl)
+        with profile():
+            program = torch.export.export(Net(nn.Linear(4, 4)), (x,), strict=True)
+            print([node.meta.get("stack_trace") for node in program.graph.nodes])
+        for model in (nn.Linear(4, 4), nn.Sequential(Net(nn.Linear(4, 4)), nn.Tanh())):
+            torch._dynamo.reset()
+            with profile():
+                model.compile(backend=backend, fullgraph=True)
+                model(x)
+    """
+    script = jobs.write(source)
+    expected = jobs.command(sys.executable, script, "off").finish().out
+    assert jobs.command(sys.executable, script, "on").finish().out == expected
+
+
+def test_starting_recompiles_no_function_that_calls_step(jobs, shipped):
+    source = """
+        import otelprof  # First, so that it cannot yet see torch.
+        import torch
+        prof, graphs = otelprof.profile(), []
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return graph.forward
+        @torch.compile(backend=backend, fullgraph=True)
+        def work(x):
+            prof.step()
+            return x + 1
+        work(torch.ones(1))
+        with prof:
+            work(torch.ones(1))
+        print(len(graphs))
+    """
+    assert jobs.python(source).finish().out == "1\n"
+
+
+def test_our_code_is_not_compiled_in_a_loop_that_the_compiler_gave_up_on(jobs, shipped):
+    source = """
+        import torch, otelprof, otelprof.torch
+        @torch.compile(backend="eager")
+        def epoch(batches, prof):
+            for batch in batches:
+                torch._dynamo.graph_break()
+                with otelprof.range("work", inputs=batch):
+                    otelprof.mark("seen", inputs=batch)
+                prof.step()
+        with otelprof.torch.profile(schedule=otelprof.schedule(wait=0, warmup=0, active=2)) as prof:
+            epoch([torch.ones(3)] * 4, prof)
+    """
+    jobs.python(source).finish()
+    spans = shipped()
+    assert [span.name for span in spans.of_kind("compile")] == ["compile: epoch"]
+    assert spans.steps_with("work") == [0, 1, 2, 3] and len(spans.events("seen")) == 4
+
+
+def test_a_range_in_a_new_tasks_forward_nests_in_it(shipped):
+    async def serve():
+        Nested(otelprof.range("inside")(lambda: None))()
+
+    gc.collect()  # No earlier test's task is left.
+    with otelprof.profile():
+        asyncio.run(serve())
+    spans = shipped()
+    assert spans.above(spans.one("inside"))[0] == "phase: forward"
+
+
+def test_phases_are_still_timed_after_exceptions_from_signals(jobs, shipped):
+    source = """
+        import random, signal, torch, otelprof
+        def preempt(number, frame):
+            raise TimeoutError
+        signal.signal(signal.SIGALRM, preempt)
+        model, x = torch.nn.Identity(), torch.ones(1, requires_grad=True)
+        optimizer = torch.optim.SGD([x])
+        plan = otelprof.schedule(wait=300, warmup=0, active=1, repeat=1)
+        with otelprof.profile(schedule=plan) as prof:
+            for _ in range(300):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 3e-4))
+                    for _ in range(100_000):
+                        model(x)
+                except TimeoutError:
+                    prof.step()
+            model(x).backward()
+            optimizer.step()
+            prof.step()
+    """
+    jobs.python(source).finish()
+    assert phases_of(shipped().steps()[300]).keys() >= {"forward", "backward", "optimizer"}
+
+
+def test_a_signal_that_arrives_during_a_collection_reaches_the_job(jobs, shipped):
+    source = """
+        import gc, signal, time, otelprof
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        heap = [[] for _ in range(1_000_000)]
+        with otelprof.profile() as prof:
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.002)
+                gc.collect()
+                time.sleep(1)
+            except KeyboardInterrupt:
+                print("interrupted")
+            prof.step()
+    """
+    assert jobs.python(source).finish().out == "interrupted\n"
+    assert shipped().steps_with("gc: generation 2") == [0]
+
+
+def test_a_collection_counts_for_the_idle_step_and_the_range_that_it_was_in(shipped):
+    with otelprof.profile(schedule=otelprof.schedule(wait=1000, warmup=0, active=1)) as prof:
+        for step in range(12):
+            if step in (8, 9):
+                with pytest.raises(ValueError), otelprof.range("check"):
+                    gc.collect()
+                    raise ValueError
+            prof.step()
+    spans = shipped()
+    assert spans.steps_with("gc: generation 2") == [8, 9]
+    assert [spans.above(span)[0] for span in spans.named("gc: generation 2")] == ["check"] * 2
 
 
 def test_phases_can_be_turned_off(shipped, tmp_path):

@@ -106,8 +106,8 @@ def install(patches: Patches) -> None:
             if thread.inside in _NOT_THE_JOBS or graph_task() != NO_GRAPH_TASK:
                 return run(*args, **kwargs)
             if _expecting and args and kwargs.get("accumulate_grad"):
-                return _BACKWARD.finish(_BACKWARD.begin(), _run_and_wait, (run, *args), kwargs)
-            return _BACKWARD.finish(_BACKWARD.begin(), run, args, kwargs)
+                return _BACKWARD.run(_run_and_wait, (run, *args), kwargs)
+            return _BACKWARD.run(run, args, kwargs)
 
         return run_backward
 

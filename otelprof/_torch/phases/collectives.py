@@ -145,7 +145,7 @@ def _timed_wait(wait: Any) -> Callable[..., Any]:
     @see_through
     def timed(work: Any, /, *args: Any, **kwargs: Any) -> Any:
         phase, entry = _begin_wait(work)
-        return phase.finish(entry, wait, (work, *args), kwargs)
+        return phase.run(wait, (work, *args), kwargs, entry)
 
     return timed
 
@@ -175,7 +175,7 @@ def _timed_broadcast(broadcast: Callable[..., Any]) -> Callable[..., Any]:
         if is_dynamo_compiling() or len(args) < 2:
             return broadcast(*args, **kwargs)
         phase, entry = _begin_call("broadcast", args[0], args[1])
-        return phase.finish(entry, broadcast, args, kwargs)
+        return phase.run(broadcast, args, kwargs, entry)
 
     return timed
 

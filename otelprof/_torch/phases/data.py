@@ -115,7 +115,7 @@ def install(patches: Patches) -> None:
                 return fetch(iterator)
             if thread.inside == "data":  # A data set that reads from a loader of its own.
                 return fetch(iterator)
-            batch = _DATA.finish(_DATA.begin(), fetch, (iterator,), {})
+            batch = _DATA.run(fetch, (iterator,), {})
             batches.add(batch, iterator)
             return batch
 

@@ -53,7 +53,7 @@ class _TimedCallImpl:
 
     @see_through
     def _timed(self, /, *args: Any, **kwargs: Any) -> Any:
-        return FORWARD.finish(FORWARD.begin(), self._function, args, kwargs)
+        return FORWARD.run(self._function, args, kwargs)
 
 
 class _TimedCompiledCall:
@@ -68,7 +68,7 @@ class _TimedCompiledCall:
     @see_through
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling() and _is_outermost():
-            return FORWARD.finish(FORWARD.begin(), self.__wrapped__, args, kwargs)
+            return FORWARD.run(self.__wrapped__, args, kwargs)
         return self.__wrapped__(*args, **kwargs)
 
 
@@ -140,23 +140,42 @@ def install(patches: Patches) -> None:
     on_every_module, scout = Patches(), _Scout(patches)
     patches.on_undo(on_every_module.undo)
 
-    def make_way(convert: Callable[..., Any]) -> Callable[..., Any]:
+    def make_way() -> None:
+        if on_every_module.active:
+            on_every_module.undo()
+            scout.want()
+
+    def tracing(convert: Callable[..., Any]) -> Callable[..., Any]:
         def convert_without_us(*args: Any, **kwargs: Any) -> Any:
-            if on_every_module.active:
-                on_every_module.undo()
-                scout.want()
+            make_way()
             scout.pause()
             return convert(*args, **kwargs)
 
         return convert_without_us
 
+    def decorating(decorate: Callable[..., Any]) -> Callable[..., Any]:
+        @see_through
+        def decorate_without_us(context: Any, fn: Any) -> Any:
+            # `module.compile()`: the compiler decides now, from the code's file, where to begin.
+            if type(fn) is MethodType and fn.__func__ is vars(Module)["_call_impl"]:
+                make_way()
+            return decorate(context, fn)
+
+        return decorate_without_us
+
+    def watch_decorator(frames: ModuleType) -> None:
+        patches.wrap(frames._TorchDynamoContext, "__call__", decorating)
+
     def watch(converter: ModuleType) -> None:
-        patches.wrap(converter, "_compile", make_way)
+        patches.wrap(converter, "_compile", tracing)
+        # Strict export and ahead-of-time compilation begin here instead.
+        patches.wrap(converter, "get_traced_fn", tracing)
         if converter.input_codes.seen:
             on_every_module.undo()
             scout.want()
             scout.look()
 
     patches.when_imported("torch._dynamo.convert_frame", watch)
+    patches.when_imported("torch._dynamo.eval_frame", watch_decorator)
     if on_every_module.active and not outermost.stand_in(on_every_module):
         _stand_in(on_every_module, Module)

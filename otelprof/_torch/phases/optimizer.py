@@ -39,7 +39,10 @@ def _end_with_step() -> None:
 def _ending(leave: Callable[..., Any]) -> Callable[..., Any]:
     @see_through
     def leave_and_end(scope: Any, *failure: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and _open and (found := _open.pop(id(scope), None)):
+        if not is_dynamo_compiling() and _open and (found := _open.get(key := id(scope))):
+            # No call between these, for a signal's exception to come out of.
+            del _open[key]
+            thread.inside = found[1][0]
             found[0].end(found[1], failure[1] if len(failure) > 1 else None)
         return leave(scope, *failure, **kwargs)
 
@@ -55,7 +58,8 @@ def install(patches: Patches) -> None:
                 name = getattr(scope, "name", None)
                 phase = _PHASES.get(name.partition("#")[0]) if type(name) is str else None
                 if phase is not None and thread.inside not in _NOT_THE_JOBS:
-                    _open[id(scope)] = phase, phase.begin(), get_ident(), scope
+                    key, owner = id(scope), get_ident()
+                    _open[key] = phase, phase.begin(), owner, scope
             return entered
 
         return enter_and_begin

@@ -7,7 +7,7 @@ the same result, whichever thread meets it.
 
 import functools
 from threading import get_ident
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -49,11 +49,17 @@ def stand_in(patches: Patches) -> bool:
             copy.__code__ = torchs
             if recomputes or thread.inside not in OUTERMOST:
                 return real(module, *args, **kwargs)
-            return FORWARD.finish(FORWARD.begin(), real, (module, *args), kwargs)
+            return FORWARD.run(real, (module, *args), kwargs)
         finally:
             if patches.active:
                 copy.__code__ = ours
 
+    def correct(compiler: ModuleType) -> None:
+        # On import, the compiler takes what it finds for torch's own function, and keeps it.
+        if getattr(compiler, "unpatched_nn_module_call_impl", None) is copy:
+            vars(compiler)["unpatched_nn_module_call_impl"] = real
+
+    patches.when_imported("torch._dynamo.utils", correct)
     copy.__kwdefaults__ = {"_otelprof": call}
     patches.replace(Module, "_call_impl", functools.update_wrapper(copy, real))
     # `module.compile()` keeps the function that it found.

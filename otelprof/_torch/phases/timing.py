@@ -5,6 +5,7 @@ costs microseconds, so the usual path makes as few as it can.
 """
 
 import threading
+from asyncio import _get_running_loop
 from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any
@@ -55,9 +56,9 @@ class Phase:
 
     @uncompiled
     def begin(self, attributes: Attributes = (), lane: int = 0) -> Entry:
-        outer, thread.inside = thread.inside, self.phase
         journal = current.journal
-        if attributes or lane or tasks_with_lanes or journal is None or not self._begin_tag:
+        # A task may not have its lane yet. By `end` it has, so the quicker test does there.
+        if attributes or lane or _get_running_loop() or journal is None or not self._begin_tag:
             self._range.begin(attributes, lane)
         else:
             try:
@@ -65,7 +66,10 @@ class Phase:
             except Exception as trouble:
                 pass_on_if_signalled(trouble)
                 self._range.begin()
-        return outer, clock.running and holds_up_the_step() and clock.enter(self.phase)
+        entry = thread.inside, clock.running and holds_up_the_step() and clock.enter(self.phase)
+        # Last, because a signal's exception can come out of any call.
+        thread.inside = self.phase
+        return entry
 
     @uncompiled
     def end(self, entry: Entry, error: BaseException | None = None, lane: int = 0) -> None:
@@ -83,19 +87,23 @@ class Phase:
                 self._range.end()
 
     @see_through
-    def finish(
+    def run(
         self,
-        entry: Entry,
         function: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        begun: Entry | None = None,
     ) -> Any:
-        """Call the job's function, and then end this phase, which has begun."""
+        """Call the job's function in this phase, which ends with it."""
+        entry = begun or self.begin()
         try:
             result = function(*args, **kwargs)
         except BaseException as error:
             self.end(entry, error)
             raise
+        finally:
+            # If a signal's exception cut `end` short, no later phase would count as outermost.
+            thread.inside = entry[0]
         self.end(entry)
         return result
 
@@ -108,7 +116,7 @@ def timed_as(phase: Phase, patches: Patches) -> Callable[[Any], Any]:
         def timed(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or not patches.active or thread.inside == phase.phase:
                 return function(*args, **kwargs)
-            return phase.finish(phase.begin(), function, args, kwargs)
+            return phase.run(function, args, kwargs)
 
         return timed
 
