@@ -28,20 +28,21 @@ class Current:
         # Set while a framework's profiler records.
         self.bridge: Bridge | None = None
         # Profilers nest: the newest takes the ranges, and hands them back when it stops.
-        self.shadowed: list[tuple[Journal, Session | None]] = []
+        self.shadowed: list[tuple[Journal, Session | None, int]] = []
 
     def push(self, journal: Journal, session: "Session | None") -> None:
         self.compiling = quickest_compiling()
         with journals.lock:
             if self.journal is not None:
-                self.shadowed.append((self.journal, self.session))
+                self.shadowed.append((self.journal, self.session, self.stepping_thread))
             self.journal, self.session = journal, session
 
     def pop(self, journal: Journal) -> None:
         with journals.lock:
             self.shadowed = [entry for entry in self.shadowed if entry[0] is not journal]
             if self.journal is journal:
-                self.journal, self.session = self.shadowed.pop() if self.shadowed else (None, None)
+                before = self.shadowed.pop() if self.shadowed else (None, None, 0)
+                self.journal, self.session, self.stepping_thread = before
 
 
 current = Current()

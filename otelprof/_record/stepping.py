@@ -103,6 +103,9 @@ class Stepping(ABC):
                     raise
             finally:
                 self._crossing = False
+                if not self.running:
+                    # Stopped halfway, by a handler or a thread. The rest may have begun a window.
+                    self._windows.release()
         if self._windows.user_error is not None:
             self._raise_user_error()
         return outcome

@@ -81,10 +81,16 @@ class Windows:
 
     def give_way(self) -> None:
         """Let go of the framework's profiler, because the user's own is about to start."""
-        if self._prepared:
-            self._start()
-            self._stop()
+        if self.release():
             self._lose("it gave way to the job's own profiler")
+
+    def release(self) -> bool:
+        """Stop the framework's profiler and save nothing. False if it was off."""
+        if not self._prepared:
+            return False
+        self._start()
+        self._stop()
+        return True
 
     def _make(self, move: Move, saves: bool) -> None:
         if move == "prepare":

@@ -319,6 +319,32 @@ def test_a_collection_counts_for_the_idle_step_and_the_range_that_it_was_in(ship
     assert [spans.above(span)[0] for span in spans.named("gc: generation 2")] == ["check"] * 2
 
 
+def test_forward_is_timed_again_once_another_threads_profiler_stops(shipped):
+    def profile_briefly():
+        with otelprof.profile():
+            pass
+
+    with otelprof.profile() as prof, ThreadPoolExecutor(1) as pool:
+        pool.submit(profile_briefly).result()
+        Nested(list)()
+        prof.step()
+    assert shipped().steps_with("phase: forward") == [0]
+
+
+def test_a_class_that_is_pickled_by_value_takes_none_of_our_code(jobs, shipped):
+    source = """
+        import pickle, torch, otelprof
+        class Net(torch.nn.Identity):
+            pass
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+        with otelprof.profile():
+            Net()(1)
+            saved = pickle.dumps(vars(Net)["_call_impl"])  # As cloudpickle saves each attribute.
+        print(b"otelprof" in saved, pickle.loads(saved) is torch.nn.Module._call_impl)
+    """
+    assert jobs.python(source).finish().out == "False True\n"
+
+
 def test_phases_can_be_turned_off(shipped, tmp_path):
     with otelprof.profile(phases=False) as prof:
         train(prof, tmp_path / "model")

@@ -256,3 +256,14 @@ def test_a_handler_made_for_each_window_shares_one_spool(shipped):
         train(prof, 9)
     assert shipped().steps_with("aten::relu") == [2, 5, 8]
     assert 1 <= len(seen) <= 2 and spools() == []
+
+
+def test_stopping_in_the_middle_of_a_step_boundary_leaves_torchs_profiler_off(jobs, shipped):
+    source = """
+        import torch, otelprof.torch
+        plan = otelprof.schedule(wait=0, warmup=0, active=1)
+        with otelprof.torch.profile(schedule=plan, on_trace_ready=lambda prof: prof.stop()) as prof:
+            prof.step()
+        print(torch.autograd._profiler_enabled())
+    """
+    assert jobs.python(source).finish().out == "False\n"

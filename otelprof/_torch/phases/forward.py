@@ -8,6 +8,7 @@ we therefore leave `Module` alone, and stand in only on the classes that the job
 """
 
 import functools
+import operator
 import sys
 import weakref
 from collections.abc import Callable
@@ -40,6 +41,10 @@ class _TimedCallImpl:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # cloudpickle saves a class's attributes, for a process that may not have otelprof.
+        return operator.getitem, ((self._function,), 0)
 
     @see_through
     def __get__(self, module: Any, kind: type | None = None) -> Any:
