@@ -128,19 +128,22 @@ class Stepping(ABC):
                 self._idle_until = self._plan.idle_until(number + 2)
             if decision is None or decision is IDLE:
                 # From one idle step to the next, as nearly all are: `_end` and `_begin` in short.
-                now = time.monotonic_ns()
+                now, began_ns = time.monotonic_ns(), self._began_ns
                 if gc_hook.waiting:
                     gc_hook.flush()
+                record = HEAD.pack(NEXT_STEP, number, now)
+                # First, because a signal's exception can come just after the write.
+                self.step_num = number + 1
                 try:
-                    recording.journal.write(HEAD.pack(NEXT_STEP, number, now))
+                    recording.journal.write(record)
                 except ValueError as error:
                     pass_on_if_signalled(error)
+                    self.step_num = number
                 else:
-                    if self._overhead is not None:
-                        self._overhead.add_step(now - self._began_ns, False)
-                    self._last_number, self._began_ns = number, now
-                    self.step_num = self._short_number = number + 1
+                    self._last_number, self._short_number, self._began_ns = number, number + 1, now
                     self._steps_done += 1
+                    if self._overhead is not None:
+                        self._overhead.add_step(now - began_ns, False)
                     return
         self._begin(number + 1, self._end(number), decision)
 

@@ -12,7 +12,7 @@ from otelprof._journal.reader import JournalReader, Position
 from otelprof._journal.state import State
 from otelprof._record.schedule import backoff_schedule
 from otelprof._spool.documents import Capture
-from otelprof._spool.records import NEXT_STEP, Identified
+from otelprof._spool.records import HEAD, NEXT_STEP, Identified
 from tests.support.jobs import spools
 
 
@@ -68,6 +68,27 @@ def test_short_records_give_the_same_steps_as_full_ones(monkeypatch, seed):
     assert len(periods) >= 400 and short > 0
     monkeypatch.setattr("otelprof._record.stepping._SHORT_RECORDS_NS", 0)
     assert story(seed) == (periods, 0)
+
+
+def test_an_interrupt_just_after_a_short_record_repeats_no_number(shipped):
+    with otelprof.profile(schedule=otelprof.schedule(wait=1000, warmup=0, active=1)) as prof:
+        journal = prof._session._recording.journal
+        write = journal.write
+
+        def interrupted(record):
+            write(record)
+            if HEAD.unpack_from(record)[0] == NEXT_STEP:
+                journal.write = write
+                raise KeyboardInterrupt
+
+        journal.write = interrupted
+        with pytest.raises(KeyboardInterrupt):
+            for step in range(100):  # noqa: B007
+                prof.step()
+        with pytest.raises(ValueError), otelprof.range("next"):
+            raise ValueError
+        prof.step()
+    assert shipped().steps_with("next") == [step + 1]
 
 
 def test_a_users_schedule_is_asked_once_a_step_and_never_ahead(shipped):

@@ -160,11 +160,12 @@ def install(patches: Patches) -> None:
 
     def decorating(decorate: Callable[..., Any]) -> Callable[..., Any]:
         @see_through
-        def decorate_without_us(context: Any, fn: Any) -> Any:
+        def decorate_without_us(context: Any, /, *args: Any, **kwargs: Any) -> Any:
+            fn = args[0] if args else None
             # `module.compile()`: the compiler decides now, from the code's file, where to begin.
             if type(fn) is MethodType and fn.__func__ is vars(Module)["_call_impl"]:
                 make_way()
-            return decorate(context, fn)
+            return decorate(context, *args, **kwargs)
 
         return decorate_without_us
 
