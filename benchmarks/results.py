@@ -30,7 +30,7 @@ def show(results: Iterable[Result]) -> int:
     missed = False
     for result in results:
         line = f"{result.name}: {result.ours:,.6g} against {result.baseline:,.6g} {result.unit}"
-        line += f", ratio {result.ratio:.4g}"
+        line += f", ratio {result.ratio:.5g}"
         for word, bound in (("at most", result.at_most), ("at least", result.at_least)):
             if bound is not None:
                 line += f" (target: {word} {bound:.4g}, {'met' if result.met else 'MISSED'})"

@@ -9,7 +9,16 @@ from otelprof._record.current import current
 from otelprof._record.ranges import Range
 from otelprof._record.tables import Lane, lane_number
 from otelprof._record.values import text
-from otelprof._spool.records import HEAD, Annotated, Event, Interval, Label, Memory, encode_note
+from otelprof._spool.records import (
+    HEAD_BYTES,
+    TIME_SHIFT,
+    Annotated,
+    Event,
+    Interval,
+    Label,
+    Memory,
+    encode_note,
+)
 
 _Callback = TypeVar("_Callback")
 
@@ -62,12 +71,11 @@ def annotate_step(attributes: Attributes, add: bool = False, step: int | None = 
 def step_annotator(attributes: Attributes) -> Callable[[], None]:
     """`annotate_step` with `add`, encoded once for the many steps that have the same to say."""
     record = encode_note(Annotated(attributes, add=True), 0)
-    tag, checksum, _ = HEAD.unpack_from(record)
-    payload = record[HEAD.size :]
+    before, after = record[: TIME_SHIFT // 8], record[HEAD_BYTES:]
 
     def annotate() -> None:
         if journal := current.journal:
-            timed = HEAD.pack(tag, checksum, time.monotonic_ns()) + payload
+            timed = before + time.monotonic_ns().to_bytes(8, "little") + after
             try:
                 journal.write(timed)
             except ValueError:

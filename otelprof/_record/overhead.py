@@ -11,13 +11,13 @@ class Overhead:
         self._profiled_ns = self._profiled_steps = 0
         self._paused_ns = 0
 
-    def add_step(self, duration_ns: int, profiled: bool) -> None:
+    def add_steps(self, steps: int, duration_ns: int, profiled: bool) -> None:
         if profiled:
             self._profiled_ns += duration_ns
-            self._profiled_steps += 1
+            self._profiled_steps += steps
         else:
             self._quiet_ns += duration_ns
-            self._quiet_steps += 1
+            self._quiet_steps += steps
 
     def add_pause(self, duration_ns: int) -> None:
         self._paused_ns += duration_ns

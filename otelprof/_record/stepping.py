@@ -26,7 +26,16 @@ from otelprof._record.tables import lane_number
 from otelprof._record.values import failure_of, whole_number
 from otelprof._record.window import Framework, Windows
 from otelprof._settings import Settings
-from otelprof._spool.records import HEAD, NEXT_STEP, Annotated, Began, Ended, Note
+from otelprof._spool.records import (
+    HEAD_BYTES,
+    NEXT_STEP,
+    TIME_SHIFT,
+    WORD_SHIFT,
+    Annotated,
+    Began,
+    Ended,
+    Note,
+)
 
 # How long steps go by short records. A full one brings the wall clock up to date.
 _SHORT_RECORDS_NS = 10**9
@@ -78,6 +87,8 @@ class Stepping(ABC):
     def _start_afresh(self, recording: Recording | None) -> None:
         self._explicit = self._in_step = self._was_profiled = self._identified = False
         self._steps_done = self._lap = self._began_ns = 0
+        # The steps done and the time, at the last full record of a beginning.
+        self._last_full = 0, 0
         self._last_number: int | None = None
         # Until then, this step number may end in a short record.
         self._short_until_ns = self._short_number = self._idle_until = 0
@@ -128,10 +139,11 @@ class Stepping(ABC):
                 self._idle_until = self._plan.idle_until(number + 2)
             if decision is None or decision is IDLE:
                 # From one idle step to the next, as nearly all are: `_end` and `_begin` in short.
-                now, began_ns = time.monotonic_ns(), self._began_ns
+                now = time.monotonic_ns()
                 if gc_hook.waiting:
                     gc_hook.flush()
-                record = HEAD.pack(NEXT_STEP, number, now)
+                head = now << TIME_SHIFT | number << WORD_SHIFT | NEXT_STEP
+                record = head.to_bytes(HEAD_BYTES, "little")
                 # First, because a signal's exception can come just after the write.
                 self.step_num = number + 1
                 try:
@@ -142,8 +154,6 @@ class Stepping(ABC):
                 else:
                     self._last_number, self._short_number, self._began_ns = number, number + 1, now
                     self._steps_done += 1
-                    if self._overhead is not None:
-                        self._overhead.add_step(now - began_ns, False)
                     return
         self._begin(number + 1, self._end(number), decision)
 
@@ -209,7 +219,9 @@ class Stepping(ABC):
         if number is not None:
             # The first step is start-up, and says nothing about the usual pace.
             if self._overhead is not None and self._steps_done:
-                self._overhead.add_step(now - self._began_ns, self._decision.profiled)
+                steps_then, then_ns = self._last_full
+                steps = self._steps_done - steps_then + 1
+                self._overhead.add_steps(steps, now - then_ns, self._decision.profiled)
             self._last_number = number
             self._steps_done += 1
             self._was_profiled = self._decision.profiled
@@ -244,6 +256,7 @@ class Stepping(ABC):
         if not (windows.action is NONE and decision.action is NONE):
             moved = windows.move_to(decision.action, complain=not self._explicit)
         self._began_ns = now = time.monotonic_ns() if moved or self._steps_done < 2 else ended_ns
+        self._last_full = self._steps_done, now
         paused_ns = now - ended_ns if moved and self._framework is not None else 0
         self._began = began = Began(
             number,

@@ -72,6 +72,9 @@ class Lane:
 
 
 class _ThreadLane(threading.local):
+    # The innermost phase. Hooks need it with the lane, and each `local` costs a look-up.
+    inside: str | None = None
+
     def __init__(self) -> None:
         self.lane = Lane()
         self.number = self.lane.number

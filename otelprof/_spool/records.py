@@ -21,6 +21,8 @@ from otelprof._identity import Identity
 from otelprof._model import Attributes, Kind
 
 HEAD = struct.Struct("<IIQ")
+# The same as one little-endian integer, which is quicker to make when `struct` is out of the cache.
+HEAD_BYTES, WORD_SHIFT, TIME_SHIFT = HEAD.size, 32, 64
 TYPE_BITS = 2
 BEGIN, END, NOTE = 1, 2, 3
 NEXT_STEP = 1 << TYPE_BITS

@@ -20,21 +20,14 @@ from otelprof._record.annotations import phase_range
 from otelprof._record.current import current
 from otelprof._record.ranges import Range
 from otelprof._record.tables import tasks_with_lanes, thread_lane
-from otelprof._spool.records import HEAD
+from otelprof._spool.records import HEAD_BYTES, TIME_SHIFT, WORD_SHIFT
 from otelprof._torch.phases.device import clock
 from otelprof._torch.uncompiled import see_through, uncompiled
 
 # The phase around one that has begun, and whether the device's clock follows the new one.
 Entry = tuple[str | None, bool]
 
-
-class _Thread(threading.local):
-    # The innermost phase.
-    inside: str | None = None
-
-
-thread = _Thread()
-_pack = HEAD.pack
+thread = thread_lane
 # NO_GRAPH_TASK, unless this thread, which may be one of autograd's own, is running a backward pass.
 graph_task, NO_GRAPH_TASK = torch._C._current_graph_task_id, -1
 
@@ -62,7 +55,8 @@ class Phase:
             self._range.begin(attributes, lane)
         else:
             try:
-                journal.write(_pack(self._begin_tag, thread_lane.number, monotonic_ns()))
+                head = monotonic_ns() << TIME_SHIFT | thread.number << WORD_SHIFT | self._begin_tag
+                journal.write(head.to_bytes(HEAD_BYTES, "little"))
             except Exception as trouble:
                 pass_on_if_signalled(trouble)
                 self._range.begin()
@@ -81,7 +75,8 @@ class Phase:
             self._range.end(error=error, lane=lane)
         else:
             try:
-                journal.write(_pack(self._end_tag, thread_lane.number, monotonic_ns()))
+                head = monotonic_ns() << TIME_SHIFT | thread.number << WORD_SHIFT | self._end_tag
+                journal.write(head.to_bytes(HEAD_BYTES, "little"))
             except Exception as trouble:
                 pass_on_if_signalled(trouble)
                 self._range.end()
