@@ -77,9 +77,8 @@ def two_jobs(tokens: int) -> Iterator[list]:
     spawning = multiprocessing.get_context("spawn")
     ends = [spawning.Pipe() for _ in range(2)]
     jobs = [spawning.Process(target=serve, args=(far, tokens), daemon=True) for _, far in ends]
-    with mock.patch.dict(os.environ, _STEADY_HEAP):
-        for job in jobs:
-            job.start()
+    for job in jobs:
+        job.start()
     pipes = [near for near, _ in ends]
     try:
         yield pipes
@@ -131,12 +130,16 @@ def measure() -> list[Result]:
     *_, before, last = (at for at in range(50_000) if backoff_schedule(at) is RECORD_AND_SAVE)
     quiet = before + 100
     # distilgpt2's steps of seconds vary by far more than this cost, so it would show only noise.
-    with surroundings(), two_jobs(tokens_for_a_step()) as pipes:
-        return [
-            usual_step("a step with no profiler on either side", pipes, _NO_PROFILER),
-            usual_step("a step with no window", pipes, quiet, at_most=1.005),
-            long_run(pipes, quiet, last - before),
-        ]
+    with surroundings(), mock.patch.dict(os.environ, _STEADY_HEAP):
+        # In a process with the same heap settings as the jobs.
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            tokens = pool.apply(tokens_for_a_step)
+        with two_jobs(tokens) as pipes:
+            return [
+                usual_step("a step with no profiler on either side", pipes, _NO_PROFILER),
+                usual_step("a step with no window", pipes, quiet, at_most=1.005),
+                long_run(pipes, quiet, last - before),
+            ]
 
 
 if __name__ == "__main__":

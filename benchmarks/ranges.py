@@ -14,8 +14,10 @@ from opentelemetry.sdk.trace import TracerProvider
 import otelprof
 from benchmarks.results import Result, show
 from benchmarks.surroundings import surroundings
+from otelprof._spool.records import HEAD, SEGMENT_BYTES
 
-_ROUNDS, _CALLS = 60, 2000
+# A round fills a segment of the journal, so making one is part of the cost.
+_ROUNDS, _CALLS = 12, SEGMENT_BYTES // (2 * HEAD.size)
 
 
 def best_us(*expressions: str) -> list[float]:

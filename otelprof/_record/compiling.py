@@ -9,7 +9,7 @@ def compiling() -> bool:
     """The compiler reads this as a constant, so the code that it guards stays out of the graph."""
     if "torch._dynamo" not in sys.modules:
         return False
-    return sys.modules["torch"].compiler.is_dynamo_compiling()  # type: ignore[no-any-return]
+    return sys.modules["torch.compiler"].is_dynamo_compiling()  # type: ignore[no-any-return]
 
 
 def quickest_compiling() -> Callable[[], bool]:

@@ -13,7 +13,7 @@ from otelprof._record import tables
 from otelprof._record.compiling import compiling
 from otelprof._record.current import current
 from otelprof._record.decorate import decorate
-from otelprof._record.tables import lane_number, thread_lane
+from otelprof._record.tables import lane_number, tasks_with_lanes, thread_lane
 from otelprof._record.values import attributes_of, describe_inputs, failure_of, text
 from otelprof._spool.records import BEGIN, END, HEAD, TYPE_BITS, Closed, Event, Label, Opened
 
@@ -40,12 +40,14 @@ class Range:
         self.end_tag = number << TYPE_BITS | END if number else 0
 
     def __enter__(self) -> None:
-        journal = current.journal
-        if journal is None or current.compiling():
+        # A function that is held in a slot is quicker to call from a local than as a method.
+        journal, is_compiling = current.journal, current.compiling
+        if journal is None or is_compiling():
             return
+        write = journal.write
         if current.bridge is None and self.begin_tag and _get_running_loop() is None:
             try:
-                journal.write(_pack(self.begin_tag, thread_lane.number, monotonic_ns()))
+                write(_pack(self.begin_tag, thread_lane.number, monotonic_ns()))
                 return
             except ValueError:
                 pass
@@ -57,12 +59,19 @@ class Range:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        journal = current.journal
-        if journal is None or current.compiling():
+        journal, is_compiling = current.journal, current.compiling
+        if journal is None or is_compiling():
             return
-        if kind is None and current.bridge is None and self.end_tag and _get_running_loop() is None:
+        write = journal.write
+        # A task has had its lane since `__enter__`, which spares most jobs a look for the loop.
+        if (
+            kind is None
+            and current.bridge is None
+            and self.end_tag
+            and not (tasks_with_lanes and _get_running_loop())
+        ):
             try:
-                journal.write(_pack(self.end_tag, thread_lane.number, monotonic_ns()))
+                write(_pack(self.end_tag, thread_lane.number, monotonic_ns()))
                 return
             except ValueError:
                 pass
