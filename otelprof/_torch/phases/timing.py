@@ -90,8 +90,10 @@ class Phase:
         begun: Entry | None = None,
     ) -> Any:
         """Call the job's function in this phase, which ends with it."""
-        entry = begun or self.begin()
+        entry = begun or (thread.inside, False)
         try:
+            # Python 3.10 can raise a signal's exception as this call returns.
+            entry = begun or self.begin()
             result = function(*args, **kwargs)
         except BaseException as error:
             self.end(entry, error)
