@@ -15,6 +15,13 @@ import otelprof
 import otelprof.torch
 
 MS = 1_000_000
+# The start of a job that counts what the compiler makes.
+COUNTING_BACKEND = """
+        graphs = []
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return graph.forward
+"""
 
 
 def phases_of(step):
@@ -161,12 +168,8 @@ def test_forward_is_timed_after_a_failure_and_beside_other_threads(shipped):
 
 
 def test_a_module_compiled_while_we_run_compiles_once(jobs, shipped):
-    source = """
+    source = f"""{COUNTING_BACKEND}
         import torch, otelprof
-        graphs = []
-        def backend(graph, inputs):
-            graphs.append(graph)
-            return graph.forward
         class Net(torch.nn.Sequential):
             def forward(self, x):
                 return self[0](x).relu()
@@ -353,12 +356,8 @@ def test_phases_can_be_turned_off(shipped, tmp_path):
 
 @pytest.mark.parametrize("how", ["function", "method"])
 def test_compilation_is_a_phase_and_we_cause_none(jobs, shipped, how):
-    source = """
+    source = f"""{COUNTING_BACKEND}
         import sys, torch, otelprof
-        graphs = []
-        def backend(graph, inputs):
-            graphs.append(graph)
-            return graph.forward
         class Net(torch.nn.Module):
             def __init__(self):
                 super().__init__()

@@ -177,8 +177,7 @@ def install(patches: Patches) -> None:
         # Strict export and ahead-of-time compilation begin here instead.
         patches.wrap(converter, "get_traced_fn", tracing)
         if converter.input_codes.seen:
-            on_every_module.undo()
-            scout.want()
+            make_way()
             scout.look()
 
     patches.when_imported("torch._dynamo.convert_frame", watch)
