@@ -11,6 +11,7 @@ import torch
 from otelprof._guard import guard
 from otelprof._patching import Patches
 from otelprof._record.compiling import compiling, outside_graph
+from otelprof._run.graphs import CapturedSteps
 from otelprof._run.rounds import Rounds
 
 
@@ -40,6 +41,7 @@ class StepFinder:
         self._on_training, self._on_step = on_training, on_step
         self._keys: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._rounds = Rounds(lambda: set(self._keys.values()))
+        self._graphs = CapturedSteps(self._replayed)
         self._patches = Patches()
         self._thread: threading.Thread | None = None
         self._inside = threading.local()
@@ -54,6 +56,7 @@ class StepFinder:
         )
         self._patches.wrap(optimizer, "__init__", self._around_init)
         self._patches.wrap(torch.amp.GradScaler, "step", lambda step: self._around(step, 1))
+        self._graphs.install(self._patches)
 
     def _around_init(self, init: Any) -> Any:
         def init_and_tell(optimizer: Any, *args: Any, **kwargs: Any) -> None:
@@ -96,14 +99,24 @@ class StepFinder:
         if depth or not stepped:
             return
         with guard("finding steps"):
-            if _in_backward():
+            if self._graphs.capturing is not None:
+                self._graphs.capturing.append(_key_of(optimizer))
+            elif _in_backward():
                 self._end_after_backward()
             elif self._counts() and self._rounds.ends_after(_key_of(optimizer)):
                 self._on_step()
 
+    def _replayed(self, keys: list[int]) -> None:
+        with guard("finding steps"):
+            for key in keys if self._counts() else ():
+                if self._rounds.ends_before(key):
+                    self._on_step()
+                if self._rounds.ends_after(key):
+                    self._on_step()
+
     def _counts(self) -> bool:
         """Steps are those of one thread, since a window must end in the thread that began it."""
-        if _in_backward():
+        if _in_backward() or self._graphs.capturing is not None:
             return False
         if self._thread is None or not self._thread.is_alive():
             self._thread = threading.current_thread()
