@@ -16,9 +16,11 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from statistics import geometric_mean, median
 from unittest import mock
 
+from benchmarks import models
 from benchmarks.results import Result, show
 from benchmarks.surroundings import surroundings
 from otelprof._record.schedule import RECORD_AND_SAVE, backoff_schedule
@@ -39,8 +41,6 @@ def seconds_of(step, profiler=None) -> float:
 
 
 def tokens_for_a_step() -> int:
-    from benchmarks import models
-
     def error_s(tokens: int) -> float:
         step = models.small_transformer(tokens)
         return abs(median(seconds_of(step) for _ in range(15)) - _STEP_S)
@@ -48,13 +48,12 @@ def tokens_for_a_step() -> int:
     return min(range(8, 193, 8), key=error_s)
 
 
-def serve(pipe, tokens: int) -> None:
+def serve(pipe, make_step) -> None:
     """Takes the step at which to start the default schedule, then a turn for each request."""
     import otelprof.torch
-    from benchmarks import models
 
     logging.getLogger("otelprof").setLevel(logging.ERROR)
-    step = models.small_transformer(tokens)
+    step = make_step()
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
     while True:
         profiler = None
@@ -73,10 +72,10 @@ def serve(pipe, tokens: int) -> None:
 
 
 @contextlib.contextmanager
-def two_jobs(tokens: int) -> Iterator[list]:
+def two_jobs(make_step) -> Iterator[list]:
     spawning = multiprocessing.get_context("spawn")
     ends = [spawning.Pipe() for _ in range(2)]
-    jobs = [spawning.Process(target=serve, args=(far, tokens), daemon=True) for _, far in ends]
+    jobs = [spawning.Process(target=serve, args=(far, make_step), daemon=True) for _, far in ends]
     for job in jobs:
         job.start()
     pipes = [near for near, _ in ends]
@@ -134,7 +133,7 @@ def measure() -> list[Result]:
         # In a process with the same heap settings as the jobs.
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             tokens = pool.apply(tokens_for_a_step)
-        with two_jobs(tokens) as pipes:
+        with two_jobs(partial(models.small_transformer, tokens)) as pipes:
             return [
                 usual_step("a step with no profiler on either side", pipes, _NO_PROFILER),
                 usual_step("a step with no window", pipes, quiet, at_most=1.005),

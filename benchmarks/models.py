@@ -30,6 +30,21 @@ def small_transformer(tokens: int = 16) -> Callable[[], None]:
     return _training(model, torch.randn(2, tokens, 64), lambda x: model(x).square().mean())
 
 
+def transformer_on_gpu(layers: int, width: int, tokens: int) -> Callable[[], None]:
+    """Each step ends by waiting for the device, as one does that logs its loss."""
+    torch.set_float32_matmul_precision("high")
+    layer = torch.nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True, device="cuda")
+    model = torch.nn.TransformerEncoder(layer, layers)
+    batch = torch.randn(8, tokens, width, device="cuda")
+    train = _training(model, batch, lambda x: model(x).square().mean())
+
+    def step() -> None:
+        train()
+        torch.cuda.synchronize()
+
+    return step
+
+
 def distilgpt2() -> Callable[[], None]:
     """Downloads the model's weights on first use."""
     from transformers import AutoModelForCausalLM

@@ -105,6 +105,9 @@ PHASE_DURATION = _define(
 PHASE_DEVICE_DURATION = _define(
     "otelprof.phase.{}.device_ns", "`rank` spans", "The same on the device's clock."
 )
+STEP_DEVICE_DURATION = _define(
+    "otelprof.step.device_ns", "`rank` spans", "The step's length on the device's clock."
+)
 BATCH_SHAPES = _define("otelprof.batch.shapes", "`rank` spans", "The shapes of the step's batch.")
 BATCH_ELEMENTS = _define("otelprof.batch.elements", "`rank` spans", "Elements in its batches.")
 SAMPLES = _define("otelprof.samples", "`rank` spans", "Samples done in the step.")

@@ -71,7 +71,7 @@ class RankMeter:
             number=number,
             lap=step.lap,
             start_ns=step.start_ns,
-            duration_ns=step.end_ns - step.start_ns,
+            duration_ns=_length(step, stated),
             parts_ns=self._parts(step, slices, stated),
             input_size=_whole(stated, names.BATCH_ELEMENTS)
             or _whole(stated, names.TOKENS)
@@ -100,7 +100,7 @@ class RankMeter:
         lag_ns = self._work_end_ns - self._host_end_ns if follows else 0
         gap_ns = step.start_ns - self._work_end_ns - _whole(stated, names.PAUSED) if follows else 0
         if timed := _stated_phases(stated):
-            parts = _with_ranges(timed, step, slices)
+            parts = _with_ranges(timed, _length(step, stated), step, slices)
             self._work_end_ns = step.end_ns
         else:
             begin_ns = max(step.start_ns, self._work_end_ns) if lag_ns else step.start_ns
@@ -141,6 +141,10 @@ class RankMeter:
         self._run.stalls.append(self._stalls[number])
 
 
+def _length(step: Step, stated: Mapping[str, Value]) -> int:
+    return _whole(stated, names.STEP_DEVICE_DURATION) or step.end_ns - step.start_ns
+
+
 def _stated_phases(stated: Mapping[str, Value]) -> dict[str, int]:
     """What the job timed itself: on the device's clock where that is known."""
     timed = {}
@@ -152,13 +156,15 @@ def _stated_phases(stated: Mapping[str, Value]) -> dict[str, int]:
     return timed
 
 
-def _with_ranges(timed: dict[str, int], step: Step, slices: Sequence[Slice]) -> dict[str, int]:
+def _with_ranges(
+    timed: dict[str, int], length_ns: int, step: Step, slices: Sequence[Slice]
+) -> dict[str, int]:
     """The user's ranges account for what they can of the time that no timed phase took."""
     ranges = [piece for piece in slices if piece.site.kind in ("range", "gc", "compile")]
     derived, _ = derive_parts(step, ranges, step.start_ns)
     extra = {part: ns - timed.get(part, 0) for part, ns in derived.items() if part != OTHER}
     extra = {part: ns for part, ns in extra.items() if ns > 0}
-    rest_ns = max(0, step.end_ns - step.start_ns - sum(timed.values()))
+    rest_ns = max(0, length_ns - sum(timed.values()))
     scale = min(1.0, rest_ns / max(1, sum(extra.values())))
     parts = dict.fromkeys(derived, 0) | timed
     for part, ns in extra.items():

@@ -6,8 +6,9 @@ from msgspec import Struct
 class StepSummary(Struct, kw_only=True):
     number: int
     start_ns: int
+    # On the device's clock where that is known.
     duration_ns: int
-    # By phase: time in it, less the phases inside it. On the device's clock where that is known.
+    # By phase: time in it, less the phases inside it. Likewise.
     phases_ns: dict[str, int] = {}
     # By name: total time in the user's top-level ranges.
     ranges_ns: dict[str, int] = {}

@@ -11,7 +11,7 @@ from otelprof._spool import records
 from otelprof._spool.records import BEGIN, NEXT_STEP, TYPE_BITS, Label, Thread
 
 _MAX_THREADS = 8192
-_MAX_LATENESS = 64
+_MAX_LATENESS = 128
 _MAX_ATTRIBUTES = 128
 _COUNTED_BY_USER = (names.SAMPLES, names.TOKENS)
 _UNNAMED = Label("(unknown)")
@@ -239,7 +239,10 @@ class Assembler:
             period = next((p for p in reversed(periods) if p.number == number), None)
             if period is not None:
                 lateness = min(state.steps_ended - period.ordinal + 1, _MAX_LATENESS)
-                state.lateness = max(state.lateness, lateness)
+                if revive:
+                    state.lateness = max(state.lateness, lateness)
+                else:
+                    state.device_lateness = max(state.device_lateness, lateness)
                 if periods is not state.recent:
                     return period
                 return self._supplement(period) if revive else None

@@ -7,7 +7,7 @@ from msgspec import Struct
 from otelprof import _attributes as names
 from otelprof._analyse.summary import StepSummary
 from otelprof._journal import ranges
-from otelprof._journal.measure import summarise
+from otelprof._journal.measure import device_ns, summarise
 from otelprof._journal.state import Period, State
 from otelprof._spool import folder
 from otelprof._spool.records import WindowClosed
@@ -74,6 +74,8 @@ class Lots:
         later_steps = state.steps_ended - period.ordinal
         if age_ns < _SETTLE_NS or later_steps < state.lateness:
             return False
+        if later_steps < state.device_lateness and not device_ns(period):
+            return False
         return later_steps > 0 or not ranges.still_open(state, period)
 
     def _release(self, period: Period) -> Iterator[Lot]:
@@ -97,15 +99,19 @@ class Lots:
 
     def _judge(self, period: Period, number: int) -> None:
         """Give a step its reason and its place in the baseline, and settle whether it ships."""
-        state, duration_ns = self._state, period.end_ns - period.start_ns
+        state = self._state
         real = not (period.supplement or period.unfinished)
         if real:
             period.disturbed |= period.ordinal <= _START_UP_STEPS or period.broken
             judged = period.reason is None and not period.disturbed
+            duration_ns = state.pace.choose_clock(
+                period.end_ns - period.start_ns, device_ns(period)
+            )
             if judged and state.pace.is_slow(duration_ns, self._slow_step_ratio):
                 period.reason = "slow"
                 period.attributes[names.BASELINE] = state.pace.usual_ns
-            state.pace.add(duration_ns, period.disturbed)
+            if duration_ns:
+                state.pace.add(duration_ns, period.disturbed)
         if not period.ships and (reason := period.reason):
             fatal = period.failure is not None and state.stopped
             admitted = fatal or reason in _ALWAYS_SHIPPED

@@ -64,6 +64,12 @@ def _top_level_times(period: Period) -> dict[str, int]:
     return totals
 
 
+def device_ns(period: Period) -> int:
+    """The step's length on the device's clock, or zero."""
+    value = period.attributes.get(names.STEP_DEVICE_DURATION)
+    return value if isinstance(value, int) else 0
+
+
 def summarise(period: Period, number: int) -> StepSummary:
     noted = period.sums | period.attributes
 
@@ -77,7 +83,7 @@ def summarise(period: Period, number: int) -> StepSummary:
     return StepSummary(
         number=number,
         start_ns=period.start_ns + period.clock_offset_ns,
-        duration_ns=period.end_ns - period.start_ns,
+        duration_ns=device_ns(period) or period.end_ns - period.start_ns,
         phases_ns=phases,
         ranges_ns=_top_level_times(period),
         samples=count(names.SAMPLES),

@@ -117,8 +117,9 @@ class State(Struct, kw_only=True):
     outside: Period = field(default_factory=Period)
     # Shells of the steps that have left, for events that come later still.
     recent: list[Period] = []
-    # How many steps later notes about a step have been seen to come.
+    # How many steps later a step's events, and its device times, have been seen to come.
     lateness: int = 0
+    device_lateness: int = 0
     last_shipping_serial: int = -1
     stepless: bool = False
 

@@ -23,6 +23,7 @@ from otelprof._spool.records import (
 _Callback = TypeVar("_Callback")
 
 step_callbacks: list[tuple[Callable[[], None], Sized | None]] = []
+break_callbacks: list[Callable[[], None]] = []
 stop_callbacks: list[Callable[[float], None]] = []
 
 
@@ -100,6 +101,11 @@ def before_step_ends(callback: Callable[[], None], work: Sized | None = None) ->
     While `work` is empty, idle steps leave the call out, but for one a second.
     """
     return _register(step_callbacks, (callback, work))
+
+
+def after_a_break(callback: Callable[[], None]) -> Callable[[], None]:
+    """Call back when a step begins that does not follow straight on another. Returns the undo."""
+    return _register(break_callbacks, callback)
 
 
 def before_stop(callback: Callable[[float], None]) -> Callable[[], None]:

@@ -86,6 +86,7 @@ class Stepping(ABC):
 
     def _start_afresh(self, recording: Recording | None) -> None:
         self._explicit = self._in_step = self._was_profiled = self._identified = False
+        self._follows_step = False
         self._steps_done = self._lap = self._began_ns = 0
         # The steps done and the time, at the last full record of a beginning.
         self._last_full = 0, 0
@@ -209,7 +210,7 @@ class Stepping(ABC):
             self._windows.leave_step()
         now = time.monotonic_ns()
         self._lap = self._lap_of(number)
-        self._in_step = False
+        self._in_step, self._follows_step = False, number is not None
         if not self._identified and (number is not None or not self.running):
             self._identified = True
             self._look_again()
@@ -282,6 +283,9 @@ class Stepping(ABC):
             if decision is IDLE and settled and number is not None and 0 < number < _SHORT_NUMBERS:
                 self._short_number = number
                 self._short_until_ns = 0 if began.disturbed else now + _SHORT_RECORDS_NS
+        if number is not None and (moved or not self._follows_step) and current.session is self:
+            for callback in annotations.break_callbacks:
+                callback()
         if number is not None and windows.number:
             windows.enter_step(number)
 

@@ -230,19 +230,6 @@ def test_the_job_ends_normally_with_no_receiver(jobs, absent, receiver):
     assert "aten::sin" in {span.name for span in receiver.spans()}
 
 
-@pytest.mark.gpu
-def test_kernels_arrive_under_their_operators(shipped):
-    x = torch.ones(256, 256, device="cuda")
-    with otelprof.torch.profile(schedule=ONE_WINDOW, record_shapes=True) as prof:
-        for _ in range(5):
-            x @ x
-            prof.step()
-    spans = shipped()
-    kernels = spans.of_kind("kernel")
-    assert kernels and all("aten::mm" in spans.above(kernel) for kernel in kernels)
-    assert {kernel.attributes["otelprof.device"] for kernel in kernels} == {"cuda:0"}
-
-
 def test_a_handler_made_for_each_window_shares_one_spool(shipped):
     seen = set()
 

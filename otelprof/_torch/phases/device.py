@@ -1,31 +1,42 @@
-"""Times phases on a CUDA device with pooled events, read once they are done, and samples memory.
+"""Times steps and phases on a CUDA device with pooled events, and samples its memory.
 
 An event is recorded wherever the innermost phase changes, so the time from one event to the next
-belongs to one phase, and nested phases need no subtraction.
+belongs to one phase, and nested phases need no subtraction. Events are read once they are done.
+
+This calls torch's bindings directly: the wrappers in `torch.cuda` cost several times as much.
 """
 
-import itertools
 import os
 import time
 from collections import deque
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
+from torch import _C as bindings
 
 from otelprof import _attributes as names
 from otelprof._guard import guard
 from otelprof._patching import Patches
-from otelprof._record.annotations import annotate_step, before_step_ends, before_stop, record_memory
+from otelprof._record import annotations
 from otelprof._record.current import current
 from otelprof._torch.uncompiled import see_through, uncompiled
 
 MAX_EVENTS_IN_STEP = 4096
-MAX_UNREAD_STEPS = 8
+# A host with few kernels to launch gets this far ahead before the driver's queue holds it back.
+MAX_UNREAD_STEPS = 120
+_MAX_UNREAD_EVENTS = 8 * MAX_EVENTS_IN_STEP
+# Several steps are read together, from warm caches, and well before the shipper lets them go.
+_READ_TOGETHER, _READ_EVERY_S = 16, 0.25
 _MEMORY_EVERY_S = 1.0
+_DEFAULT_STREAM = 0
+_NAMES = {phase: names.PHASE_DEVICE_DURATION.format(phase) for phase in names.PHASES}
 
 # An event, and the phase that runs from it to the next.
 _Mark = tuple[Any, str | None]
+# A step's number, its marks, and the event with which it began, if that is known.
+_Step = tuple[int, list[_Mark], Any]
 
 
 def _used_devices() -> list[int]:
@@ -34,6 +45,20 @@ def _used_devices() -> list[int]:
         return []
     devices = range(torch.cuda.device_count())
     return [device for device in devices if torch._C._cuda_hasPrimaryContext(device)]
+
+
+def _sample_memory() -> None:
+    for device in _used_devices():
+        stats = torch.cuda.memory_stats_as_nested_dict(device)
+        if "allocated_bytes" in stats:
+            allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+            annotations.record_memory(
+                f"cuda:{device}", allocated["current"], reserved["current"], allocated["peak"]
+            )
+
+
+def _between(start: Any, end: Any) -> int:
+    return max(int(start.elapsed_time(end) * 1e6), 0)
 
 
 class DeviceClock:
@@ -52,24 +77,30 @@ class DeviceClock:
         self._failed = False
         self._device = 0
         self._stream: Any = None
+        self._stream_handle: int | None = None
         self._open: list[str] = []
+        # A step's last event is the next one's first, so it is pooled with the next.
         self._marks: list[_Mark] = []
+        self._began: Any = None
         self._whole = True
-        self._unread: deque[tuple[int, list[_Mark]]] = deque(maxlen=MAX_UNREAD_STEPS)
+        self._unread: deque[_Step] = deque()
+        self._unread_events = 0
         self._pool: list[Any] = []
-        self._memory_due = 0.0
+        self._read_due = self._memory_due = 0.0
 
     @uncompiled
     def enter(self, phase: str, only_nested: bool = False) -> bool:
         """Returns whether to call `leave`."""
         try:
-            if (only_nested and not self._open) or self._capturing():
+            if self.captures or (only_nested and not self._open):
                 return False
-            stream = torch.cuda.current_stream(self._device)
-            if not self._open:
-                self._stream = stream
-            elif stream != self._stream:
-                return False  # Work on a side stream holds the step up only where it is awaited.
+            handle = bindings._cuda_getCurrentRawStream(self._device)
+            if handle != _DEFAULT_STREAM and self._capturing():
+                return False
+            if handle != self._stream_handle:
+                if self._open:
+                    return False  # A side stream's work holds the step up only where it is awaited.
+                self._follow_current_stream()
             self._open.append(phase)
             self._mark()
         except Exception as error:
@@ -82,10 +113,27 @@ class DeviceClock:
             return
         try:
             self._open.pop()
-            if self._capturing():
+            if self.captures or (self._stream_handle != _DEFAULT_STREAM and self._capturing()):
                 self._whole = False
             else:
                 self._mark()
+        except Exception as error:
+            self._fail(error)
+
+    def begin_step(self) -> None:
+        """Of the work since the last step ended, only the last batch's fetch is this step's."""
+        if not self.running:
+            return
+        try:
+            marks = self._marks
+            others = (at + 1 for at, (_, phase) in enumerate(marks) if phase not in (None, "data"))
+            earlier = max(others, default=0) if self._whole else len(marks)
+            self._pool += [event for event, _ in marks[1:earlier]]
+            del marks[:earlier]
+            self._began, self._whole = None, True
+            if not self._capturing():
+                self._began = self._mark_boundary()
+                self._read_if_due()
         except Exception as error:
             self._fail(error)
 
@@ -93,14 +141,18 @@ class DeviceClock:
         try:
             if not self.running:
                 self.look_for_device()
+                self.begin_step()
             elif self._capturing():
-                self._marks, self._whole = [], not self._open
+                self._marks, self._began, self._whole = [], None, False
             else:
                 self._close_marks(step)
-                self.read_finished()
-                self._sample_memory()
+                self._read_if_due()
         except Exception as error:
             self._fail(error)
+
+    def finish(self) -> None:
+        if self.running and not self._capturing():
+            self._read_finished()
 
     def look_for_device(self) -> None:
         if not self._failed and (devices := _used_devices()):
@@ -108,61 +160,74 @@ class DeviceClock:
             self._device = chosen if chosen in devices else devices[0]
             self.devices[:], self.running = devices, True
 
-    def read_finished(self) -> None:
-        if not self.running or self._capturing():
-            return
-        # Newest first: that is the one most likely to be pending.
-        while self._unread and all(event.query() for event, _ in reversed(self._unread[0][1])):
-            step, marks = self._unread.popleft()
-            totals: dict[str, int] = {}
-            for (start, phase), (end, _) in itertools.pairwise(marks):
-                if phase is not None:
-                    name = names.PHASE_DEVICE_DURATION.format(phase)
-                    totals[name] = totals.get(name, 0) + round(start.elapsed_time(end) * 1e6)
-            self._pool += [event for event, _ in marks]
-            annotate_step(tuple(totals.items()), step=step)
+    def _follow_current_stream(self) -> None:
+        self._stream = torch.cuda.current_stream(self._device)
+        self._stream_handle = self._stream.cuda_stream
 
     def _capturing(self) -> bool:
         if self.captures:
             return True
         # This asks the current device, so it must be the one known to have a context.
-        on_ours = torch.cuda.current_device() == self._device
-        return on_ours and bool(torch.cuda.is_current_stream_capturing())
+        on_ours = bindings._cuda_getDevice() == self._device
+        return on_ours and bool(bindings._cuda_isCurrentStreamCapturing())
 
     def _mark(self) -> None:
         if len(self._marks) >= MAX_EVENTS_IN_STEP:
             self._whole = False
             return
-        event = self._pool.pop() if self._pool else torch.cuda.Event(enable_timing=True)
+        event = self._pool.pop() if self._pool else bindings._CudaEventBase(enable_timing=True)
         event.record(self._stream)
         self._marks.append((event, self._open[-1] if self._open else None))
 
-    def _close_marks(self, step: int) -> None:
-        if self._open:
-            self._mark()
-        marks, whole, self._marks, self._whole = self._marks, self._whole, [], True
-        if self._open:
-            self._mark()
-        # Part of a step would pass for a fast step, so it gets no device times at all.
-        if not whole:
-            self._pool += [event for event, _ in marks]
-        elif marks:
-            self._unread.append((step, marks))
+    def _mark_boundary(self) -> Any:
+        # With no phase to show which stream the job uses, as in a graph's replay.
+        unused = len(self._marks) < 2 and not self._open
+        if unused and bindings._cuda_getCurrentRawStream(self._device) != self._stream_handle:
+            self._follow_current_stream()
+        if len(self._marks) >= MAX_EVENTS_IN_STEP:
+            self._whole = False
+            self._marks.pop()
+        self._mark()
+        return self._marks[-1][0]
 
-    def _sample_memory(self) -> None:
-        if (now := time.monotonic()) < self._memory_due:
-            return
-        self._memory_due = now + _MEMORY_EVERY_S
-        for device in _used_devices():
-            stats = torch.cuda.memory_stats_as_nested_dict(device)
-            if "allocated_bytes" in stats:
-                allocated, reserved = (
-                    stats["allocated_bytes"]["all"],
-                    stats["reserved_bytes"]["all"],
-                )
-                record_memory(
-                    f"cuda:{device}", allocated["current"], reserved["current"], allocated["peak"]
-                )
+    def _close_marks(self, step: int) -> None:
+        ended = self._mark_boundary()
+        marks, began, whole = self._marks, self._began, self._whole
+        self._marks, self._began, self._whole = [marks[-1]], ended, True
+        # The newest step gives way, or a host that stays far ahead would never have one to read.
+        room = len(self._unread) < MAX_UNREAD_STEPS and self._unread_events < _MAX_UNREAD_EVENTS
+        # Part of a step would pass for a fast step, so it gets no device times at all.
+        if whole and room:
+            self._unread.append((step, marks, began))
+            self._unread_events += len(marks)
+        else:
+            self._pool += [event for event, _ in marks[1:-1]]
+
+    def _read_if_due(self) -> None:
+        if (now := time.monotonic()) >= self._read_due or len(self._unread) >= _READ_TOGETHER:
+            self._read_due = now + _READ_EVERY_S
+            self._read_finished()
+            if now >= self._memory_due:
+                self._memory_due = now + _MEMORY_EVERY_S
+                _sample_memory()
+
+    def _read_finished(self) -> None:
+        while self._unread:
+            step, marks, began = self._unread[0]
+            # Newest first, as the most likely to be pending. They may be on several streams.
+            for event, _ in reversed(marks):
+                if not event.query():
+                    return
+            self._unread.popleft()
+            self._unread_events -= len(marks)
+            totals: dict[str, int] = {}
+            if began is not None:
+                totals[names.STEP_DEVICE_DURATION] = _between(began, marks[-1][0])
+            for (start, phase), (end, _) in pairwise(marks):
+                if phase is not None:
+                    totals[_NAMES[phase]] = totals.get(_NAMES[phase], 0) + _between(start, end)
+            self._pool += [event for event, _ in marks[:-1]]
+            annotations.annotate_step(tuple(totals.items()), step=step)
 
     def _fail(self, error: Exception) -> None:
         self.reset()
@@ -215,6 +280,7 @@ def install(patches: Patches) -> None:
     patches.on_undo(clock.reset)
     patches.wrap(torch.cuda.CUDAGraph, "capture_begin", _before_capture)
     patches.wrap(torch.cuda.CUDAGraph, "capture_end", _after_capture)
-    patches.on_undo(before_step_ends(_end_step, clock.devices))
-    patches.on_undo(before_stop(lambda seconds: clock.read_finished()))
+    patches.on_undo(annotations.before_step_ends(_end_step, clock.devices))
+    patches.on_undo(annotations.after_a_break(clock.begin_step))
+    patches.on_undo(annotations.before_stop(lambda seconds: clock.finish()))
     clock.look_for_device()
