@@ -5,6 +5,7 @@ from typing import Protocol
 
 from otelprof import _attributes as names
 from otelprof._journal import ranges
+from otelprof._journal.counts import annotate, take_over_batch
 from otelprof._journal.reader import Record
 from otelprof._journal.state import Happening, Period, Recorded, State
 from otelprof._spool import records
@@ -12,7 +13,6 @@ from otelprof._spool.records import BEGIN, NEXT_STEP, TYPE_BITS, Label, Thread
 
 _MAX_THREADS = 8192
 _MAX_LATENESS = 128
-_MAX_ATTRIBUTES = 128
 _COUNTED_BY_USER = (names.SAMPLES, names.TOKENS)
 _UNNAMED = Label("(unknown)")
 _DIED = "the process ended without leaving the profiler: it was killed, crashed or called os._exit"
@@ -147,7 +147,7 @@ class Assembler:
                 state.outside.ranges += (item for item in period.ranges if item.end_ns < time_ns)
             period.ranges = [item for item in period.ranges if item.end_ns >= time_ns]
         if note.number is not None and state.settling and state.settling[-1].number is None:
-            _take_over_batch(period, state.settling[-1])
+            take_over_batch(period, state.settling[-1])
 
     def _ended(self, note: records.Ended, time_ns: int) -> None:
         state, period = self._state, self._state.current
@@ -224,13 +224,8 @@ class Assembler:
             # `step(samples=...)` after `step_range` speaks of the step that has just ended.
             counted = note.attributes and note.attributes[0][0] in _COUNTED_BY_USER
             period = state.settling[-1] if counted else period
-        if period is None or len(period.attributes) + len(period.sums) > _MAX_ATTRIBUTES:
-            return
-        for name, value in note.attributes:
-            if note.add and isinstance(value, int | float):
-                period.sums[name] = period.sums.get(name, 0) + value
-            else:
-                period.attributes[name] = value
+        if period is not None:
+            annotate(period, note.attributes, note.add)
 
     def _earlier(self, number: int | None, revive: bool) -> Period | None:
         """A step that has ended. If it has left too, `revive` gives a supplement to it."""
@@ -262,13 +257,3 @@ def last_step(state: State) -> Period | None:
             if period.number is not None and (periods is state.recent or not period.supplement):
                 return period
     return None
-
-
-def _take_over_batch(step: Period, before: Period) -> None:
-    """A loop that numbers its own steps fetches each batch just before the step begins."""
-    for item in reversed(before.ranges):
-        if item.label.phase == "data":
-            step.earlier_data_ns += item.end_ns - item.start_ns
-        elif item.label.phase == "forward":
-            return  # An evaluation ran in between, and most of those batches were its own.
-    step.attributes, step.sums = before.attributes | step.attributes, before.sums | step.sums

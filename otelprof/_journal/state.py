@@ -66,6 +66,9 @@ class Period(Struct, kw_only=True, omit_defaults=True):
     folded_ns: int = 0
     # The wait for this step's batch, where that came before the step.
     earlier_data_ns: int = 0
+    # The elements in its largest batch, whose shapes it shows, and the counts of its last.
+    largest_batch: int = 0
+    last_batch: Attributes = ()
 
     failure: Failure | None = None
     # A status message that no exception gave.

@@ -70,7 +70,7 @@ def annotate_step(attributes: Attributes, add: bool = False, step: int | None = 
 
 
 def step_annotator(attributes: Attributes) -> Callable[[], None]:
-    """`annotate_step` with `add`, encoded once for the many steps that have the same to say."""
+    """`annotate_step` with `add`, encoded once for the many calls that have the same to say."""
     record = encode_note(Annotated(attributes, add=True), 0)
     before, after = record[: TIME_SHIFT // 8], record[HEAD_BYTES:]
 

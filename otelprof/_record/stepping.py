@@ -1,15 +1,16 @@
 """The boundaries between steps: what is recorded at each, and the schedule's transition."""
 
-import threading
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from threading import RLock
+from time import monotonic_ns, time_ns
 
 from msgspec.structs import replace
 
 from otelprof import _attributes as names
 from otelprof._guard import guard, pass_on_if_signalled, warn, warn_once
-from otelprof._record import annotations, gc_hook
+from otelprof._record import gc_hook
+from otelprof._record.annotations import break_callbacks, step_callbacks
 from otelprof._record.current import current
 from otelprof._record.overhead import Overhead
 from otelprof._record.plan import IDLE, Decision, Plan
@@ -22,7 +23,7 @@ from otelprof._record.schedule import (
     Schedule,
     backoff_schedule,
 )
-from otelprof._record.tables import lane_number
+from otelprof._record.tables import lane_number, thread_lane
 from otelprof._record.values import failure_of, whole_number
 from otelprof._record.window import Framework, Windows
 from otelprof._settings import Settings
@@ -57,8 +58,12 @@ class Stepping(ABC):
         self._decision = self._plan.decide(self.step_num, 0, 0)
         self._recording: Recording | None = None
         self._windows = Windows(None, None)
+        # Until then, this step number may end in a short record.
+        self._short_until_ns = self._short_number = self._idle_until = 0
+        self._steps_done = self._began_ns = 0
+        self._last_number: int | None = None
         # One boundary at a time, whichever threads or handlers call.
-        self._stepping = threading.RLock()
+        self._stepping = RLock()
         self._crossing = False
 
     @property
@@ -71,7 +76,42 @@ class Stepping(ABC):
         return self._explicit
 
     def step(self, samples: int | None = None, tokens: int | None = None) -> None:
-        self._at_boundary(self._step, samples, tokens)
+        """From one idle step to the next, as nearly all are, this takes no lock."""
+        if samples is not None or tokens is not None:
+            self._at_boundary(self._count, samples, tokens)
+        number, recording, now = self.step_num, self._recording, monotonic_ns()
+        idle = (
+            number == self._short_number
+            and number + 1 < self._idle_until
+            and now < self._short_until_ns
+            and thread_lane.ident == current.stepping_thread
+            and not gc_hook.waiting
+        )
+        for _, work in step_callbacks:
+            if work is None or work:
+                idle = False
+        if recording is None or not idle or recording.capture is not None:
+            if not self._at_boundary(self._step_unless_idle) or recording is None:
+                return
+            now = monotonic_ns()
+        record = (now << TIME_SHIFT | number << WORD_SHIFT | NEXT_STEP).to_bytes(
+            HEAD_BYTES, "little"
+        )
+        # No call comes between this test and the write, so neither does a thread or a signal.
+        if number == self._short_number and self._short_until_ns and not self._crossing:
+            before = self._last_number, self._began_ns
+            self.step_num = self._short_number = number + 1
+            self._last_number, self._began_ns = number, now
+            self._steps_done += 1
+            try:
+                recording.journal.write(record)
+                return
+            except ValueError as full:
+                pass_on_if_signalled(full)
+            self.step_num = self._short_number = number
+            self._last_number, self._began_ns = before
+            self._steps_done -= 1
+        self._at_boundary(self._step_in_full, IDLE if number == self.step_num else None)
 
     def begin_step(self, number: int) -> bool:
         """Begin a step that the loop numbers itself. False if one is open already."""
@@ -90,9 +130,7 @@ class Stepping(ABC):
         self._steps_done = self._lap = self._began_ns = 0
         # The steps done and the time, at the last full record of a beginning.
         self._last_full = 0, 0
-        self._last_number: int | None = None
-        # Until then, this step number may end in a short record.
-        self._short_until_ns = self._short_number = self._idle_until = 0
+        self._last_number = None
         self._overhead: Overhead | None = Overhead()
         self._recording = recording
         self._windows = Windows(self._framework, self._recording)
@@ -122,40 +160,30 @@ class Stepping(ABC):
             self._raise_user_error()
         return outcome
 
-    def _step(self, samples: object, tokens: object) -> None:
-        if samples is not None or tokens is not None:
-            self._count(samples, tokens)
+    def _step_unless_idle(self) -> bool:
+        """True if all is done for a short record, which is then left to the caller."""
         if self._explicit:
-            return
-        number, recording, decision = self.step_num, self._recording, None
+            return False
+        number, decision = self.step_num, None
         short = (
             number == self._short_number
-            and time.monotonic_ns() < self._short_until_ns
-            and threading.get_ident() == current.stepping_thread
+            and monotonic_ns() < self._short_until_ns
+            and thread_lane.ident == current.stepping_thread
         )
         self._call_step_hooks(all_of_them=not short)
-        if short and recording is not None:
-            if number + 1 >= self._idle_until or recording.capture is not None:
+        if short and self._recording is not None:
+            if number + 1 >= self._idle_until or self._recording.capture is not None:
                 decision = self._decide(number + 1, self._steps_done + 1)
                 self._idle_until = self._plan.idle_until(number + 2)
             if decision is None or decision is IDLE:
-                # From one idle step to the next, as nearly all are: `_end` and `_begin` in short.
-                now = time.monotonic_ns()
                 if gc_hook.waiting:
                     gc_hook.flush()
-                head = now << TIME_SHIFT | number << WORD_SHIFT | NEXT_STEP
-                record = head.to_bytes(HEAD_BYTES, "little")
-                # First, because a signal's exception can come just after the write.
-                self.step_num = number + 1
-                try:
-                    recording.journal.write(record)
-                except ValueError as error:
-                    pass_on_if_signalled(error)
-                    self.step_num = number
-                else:
-                    self._last_number, self._short_number, self._began_ns = number, number + 1, now
-                    self._steps_done += 1
-                    return
+                return True
+        self._step_in_full(decision)
+        return False
+
+    def _step_in_full(self, decision: Decision | None) -> None:
+        number = self.step_num
         self._begin(number + 1, self._end(number), decision)
 
     def _begin_step(self, number: int) -> bool:
@@ -178,9 +206,9 @@ class Stepping(ABC):
         if error is not None:
             raise error
 
-    def _note(self, note: Note, time_ns: int = 0, spans: int = 0) -> None:
+    def _note(self, note: Note, at_ns: int = 0, spans: int = 0) -> None:
         if self._recording is not None:
-            self._recording.journal.note(note, time_ns, spans)
+            self._recording.journal.note(note, at_ns, spans)
 
     def _count(self, samples: object, tokens: object) -> None:
         for name, value in ((names.SAMPLES, samples), (names.TOKENS, tokens)):
@@ -195,7 +223,7 @@ class Stepping(ABC):
 
     def _call_step_hooks(self, all_of_them: bool = True) -> None:
         if current.session is self:
-            for callback, work in annotations.step_callbacks[:]:
+            for callback, work in step_callbacks[:]:
                 try:
                     if all_of_them or work is None or work:
                         callback()
@@ -208,7 +236,7 @@ class Stepping(ABC):
         self._short_until_ns = self._idle_until = 0
         if self._windows.number:
             self._windows.leave_step()
-        now = time.monotonic_ns()
+        now = monotonic_ns()
         self._lap = self._lap_of(number)
         self._in_step, self._follows_step = False, number is not None
         if not self._identified and (number is not None or not self.running):
@@ -250,20 +278,20 @@ class Stepping(ABC):
         if number is not None:
             self.step_num = number
         if current.session is self:
-            current.stepping_thread = threading.get_ident()
+            current.stepping_thread = thread_lane.ident
         windows.for_user = not before.captured
         closing = windows.action is RECORD_AND_SAVE
         moved = False
         if not (windows.action is NONE and decision.action is NONE):
             moved = windows.move_to(decision.action, complain=not self._explicit)
-        self._began_ns = now = time.monotonic_ns() if moved or self._steps_done < 2 else ended_ns
+        self._began_ns = now = monotonic_ns() if moved or self._steps_done < 2 else ended_ns
         self._last_full = self._steps_done, now
         paused_ns = now - ended_ns if moved and self._framework is not None else 0
         self._began = began = Began(
             number,
             self._lap_of(number),
             lane_number(),
-            time.time_ns() - time.monotonic_ns(),
+            time_ns() - monotonic_ns(),
             decision.ships,
             windows.number,
             decision.captured and self._plan.schedule is not None,
@@ -284,7 +312,7 @@ class Stepping(ABC):
                 self._short_number = number
                 self._short_until_ns = 0 if began.disturbed else now + _SHORT_RECORDS_NS
         if number is not None and (moved or not self._follows_step) and current.session is self:
-            for callback in annotations.break_callbacks:
+            for callback in break_callbacks:
                 callback()
         if number is not None and windows.number:
             windows.enter_step(number)

@@ -72,12 +72,13 @@ class Lane:
 
 
 class _ThreadLane(threading.local):
-    # The innermost phase. Hooks need it with the lane, and each `local` costs a look-up.
+    # The innermost phase. Hooks need it with the lane and the thread's id, and from cold caches
+    # each `local` or call costs microseconds.
     inside: str | None = None
 
     def __init__(self) -> None:
         self.lane = Lane()
-        self.number = self.lane.number
+        self.number, self.ident = self.lane.number, threading.get_ident()
 
 
 thread_lane = _ThreadLane()
@@ -91,5 +92,8 @@ def lane_number() -> int:
         return thread_lane.number
     lane = _task_lanes.get(task)
     if lane is None:
+        # Phases do not look for a task until one has a lane, and what is inside them must nest.
+        if thread_lane.inside is not None:
+            return thread_lane.number
         lane = _task_lanes[task] = Lane(task.get_name())
     return lane.number

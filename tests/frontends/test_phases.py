@@ -125,6 +125,36 @@ def test_an_idle_step_that_ships_by_itself_has_its_phases_and_batches(shipped):
     assert found == {10: [["[5,8]"], 7], 15: [["[4,8]"], 4]}
 
 
+def test_a_numbered_step_counts_its_own_batch_and_not_an_evaluations(shipped):
+    def batches(*sizes):
+        return torch.utils.data.DataLoader([torch.ones(n, 8) for n in sizes], batch_size=None)
+
+    model = nn.Linear(8, 1)
+    with otelprof.profile():
+        for step, batch in enumerate(batches(2, 3, 4)):
+            with otelprof.step_range(step):
+                model(batch)
+            for other in batches(50, 50) if step == 0 else ():
+                model(other)
+    steps = shipped().steps().values()
+    assert [step.attributes["otelprof.samples"] for step in steps] == [2, 3, 4]
+    assert [step.attributes["otelprof.batch.shapes"][0] for step in steps][1] == "[3,8]"
+
+
+def test_a_step_that_dies_shows_its_batch(jobs, shipped, receiver):
+    source = """
+        import os, torch, otelprof
+        with otelprof.profile() as prof:
+            for batch in torch.utils.data.DataLoader(torch.ones(5, 3), batch_size=4):
+                if len(batch) == 1:
+                    os._exit(3)
+                prof.step()
+    """
+    jobs.python(source).finish(3)
+    receiver.wait_for(lambda spans: sum(span.name == "rank 0" for span in spans) == 2)
+    assert shipped().steps()[1].attributes["otelprof.batch.shapes"] == ["[1,3]"]
+
+
 class Nested(nn.Module):
     def __init__(self, inner):
         super().__init__()

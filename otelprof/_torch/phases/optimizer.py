@@ -5,7 +5,6 @@ optimizer hooks are not called after an exception, and the compiler would trace 
 """
 
 from collections.abc import Callable
-from threading import get_ident
 from typing import Any
 
 from torch.autograd.profiler import record_function
@@ -23,15 +22,25 @@ _PHASES = {
 # Optimizers that wrap others count once, and the compiler's tracing not at all.
 _NOT_THE_JOBS = ("optimizer", "compile")
 
-# By the id of the `record_function`, with the thread that is in it. Holding it keeps the id unique.
-_open: dict[int, tuple[Phase, Entry, int, object]] = {}
+_MAX_NAMES = 1024
+# What `_PHASES` says of each whole name that has been seen.
+_phase_by_name: dict[str, Phase | None] = {}
+# The `record_function`s that are in a phase, with the thread that is in each.
+_open: dict[object, tuple[Phase, Entry, int]] = {}
+
+
+def _phase_of(name: str) -> Phase | None:
+    if len(_phase_by_name) >= _MAX_NAMES:
+        _phase_by_name.clear()
+    phase = _phase_by_name[name] = _PHASES.get(name.partition("#")[0])
+    return phase
 
 
 def _end_with_step() -> None:
     """When an optimizer's hook ends the step, it ends this phase too."""
-    for key, (phase, entry, owner, _) in reversed(_open.copy().items()):
-        if owner == get_ident() and thread.inside == "optimizer":
-            del _open[key]
+    for scope, (phase, entry, owner) in reversed(_open.copy().items()):
+        if owner == thread.ident and thread.inside == "optimizer":
+            del _open[scope]
             phase.end(entry)
             return
 
@@ -39,11 +48,13 @@ def _end_with_step() -> None:
 def _ending(leave: Callable[..., Any]) -> Callable[..., Any]:
     @see_through
     def leave_and_end(scope: Any, *failure: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and _open and (found := _open.get(key := id(scope))):
+        # A subclass may not be hashable, and torch's optimizers use none.
+        if not is_dynamo_compiling() and type(scope) is record_function and scope in _open:
             # No call between these, for a signal's exception to come out of.
-            del _open[key]
-            thread.inside = found[1][0]
-            found[0].end(found[1], failure[1] if len(failure) > 1 else None)
+            phase, entry, _ = _open[scope]
+            del _open[scope]
+            thread.inside = entry[0]
+            phase.end(entry, failure[1] if len(failure) > 1 else None)
         return leave(scope, *failure, **kwargs)
 
     return leave_and_end
@@ -54,12 +65,12 @@ def install(patches: Patches) -> None:
         @see_through
         def enter_and_begin(scope: Any) -> Any:
             entered = enter(scope)
-            if not is_dynamo_compiling() and patches.active:
-                name = getattr(scope, "name", None)
-                phase = _PHASES.get(name.partition("#")[0]) if type(name) is str else None
+            if is_dynamo_compiling() or not patches.active or type(scope) is not record_function:
+                return entered
+            if type(name := scope.name) is str:
+                phase = _phase_by_name[name] if name in _phase_by_name else _phase_of(name)
                 if phase is not None and thread.inside not in _NOT_THE_JOBS:
-                    key, owner = id(scope), get_ident()
-                    _open[key] = phase, phase.begin(), owner, scope
+                    _open[scope] = phase, phase.begin(), thread.ident
             return entered
 
         return enter_and_begin

@@ -6,7 +6,6 @@ the same result, whichever thread meets it.
 """
 
 import functools
-from threading import get_ident
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -43,7 +42,7 @@ def stand_in(patches: Patches) -> bool:
             return real(module, *args, **kwargs)
         # In a backward pass, a module is an activation checkpoint's recomputation.
         recomputes = graph_task() != NO_GRAPH_TASK
-        if not recomputes and get_ident() != current.stepping_thread:
+        if not recomputes and thread.ident != current.stepping_thread:
             return real(module, *args, **kwargs)
         try:
             copy.__code__ = torchs

@@ -4,8 +4,6 @@ Each hook runs once a step, after the job's work has emptied the processor's cac
 costs microseconds, so the usual path makes as few as it can.
 """
 
-import threading
-from asyncio import _get_running_loop
 from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any
@@ -34,7 +32,7 @@ graph_task, NO_GRAPH_TASK = torch._C._current_graph_task_id, -1
 
 def holds_up_the_step() -> bool:
     """False on a background thread, whose waits cost the step nothing."""
-    return threading.get_ident() == current.stepping_thread or graph_task() != NO_GRAPH_TASK
+    return thread.ident == current.stepping_thread or graph_task() != NO_GRAPH_TASK
 
 
 class Phase:
@@ -50,8 +48,7 @@ class Phase:
     @uncompiled
     def begin(self, attributes: Attributes = (), lane: int = 0) -> Entry:
         journal = current.journal
-        # A task may not have its lane yet. By `end` it has, so the quicker test does there.
-        if attributes or lane or _get_running_loop() or journal is None or not self._begin_tag:
+        if attributes or lane or tasks_with_lanes or journal is None or not self._begin_tag:
             self._range.begin(attributes, lane)
         else:
             try:
