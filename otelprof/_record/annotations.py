@@ -1,7 +1,7 @@
 """What front ends and hooks record besides ranges. With no profiler running, all do nothing."""
 
-import time
 from collections.abc import Callable, Sized
+from time import monotonic_ns
 from typing import TypeVar
 
 from otelprof._model import Attributes, Kind
@@ -10,7 +10,6 @@ from otelprof._record.ranges import Range
 from otelprof._record.tables import Lane, lane_number
 from otelprof._record.values import text
 from otelprof._spool.records import (
-    HEAD_BYTES,
     TIME_SHIFT,
     Annotated,
     Event,
@@ -50,7 +49,7 @@ def record_interval(
 ) -> None:
     """A range on this thread that ended just now."""
     if journal := current.journal:
-        now = time.monotonic_ns()
+        now = monotonic_ns()
         label = Label(text(name), kind, phase)
         journal.note(Interval(label, lane_number(), max(duration_ns, 0), attributes), now, spans=1)
 
@@ -72,11 +71,12 @@ def annotate_step(attributes: Attributes, add: bool = False, step: int | None = 
 def step_annotator(attributes: Attributes) -> Callable[[], None]:
     """`annotate_step` with `add`, encoded once for the many calls that have the same to say."""
     record = encode_note(Annotated(attributes, add=True), 0)
-    before, after = record[: TIME_SHIFT // 8], record[HEAD_BYTES:]
+    # As one integer, so that it takes the same code as a phase's record, which is in the cache.
+    untimed, size = int.from_bytes(record, "little"), len(record)
 
     def annotate() -> None:
         if journal := current.journal:
-            timed = before + time.monotonic_ns().to_bytes(8, "little") + after
+            timed = (monotonic_ns() << TIME_SHIFT | untimed).to_bytes(size, "little")
             try:
                 journal.write(timed)
             except ValueError:
@@ -98,7 +98,7 @@ def _register(callbacks: list[_Callback], callback: _Callback) -> Callable[[], N
 def before_step_ends(callback: Callable[[], None], work: Sized | None = None) -> Callable[[], None]:
     """Call back on the stepping thread at each step's end. Returns the undo.
 
-    While `work` is empty, idle steps leave the call out, but for one a second.
+    While `work` is empty, idle steps leave the call out, but for one every few seconds.
     """
     return _register(step_callbacks, (callback, work))
 

@@ -19,7 +19,7 @@ from otelprof._spool.documents import Capture
 
 _CAPTURE_WARMUP = 1
 _CAPTURE_SEARCH_STEPS = 200
-_LOOK_AHEAD_STEPS = 32
+_LOOK_AHEAD_STEPS = 128
 
 
 class Decision(NamedTuple):

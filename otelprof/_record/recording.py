@@ -40,7 +40,8 @@ _TEND_EVERY_S = 0.5
 _WAIT_POLL_S = 0.02
 _LEAST_FREE_BYTES = 16 << 20
 _STACK_FRAMES = 12
-_ROUNDS_PER_MEMORY = 10
+_WATCHED = (folder.MANIFEST, folder.CAPTURE_REQUEST, folder.STACKS_REQUEST)
+_ROUNDS_PER_CHECK_UP = 10
 _ROUNDS_PER_TOUCH = 7200
 
 _profilers = itertools.count()
@@ -97,6 +98,7 @@ class Recording:
         )
         name = f"{folder.SPOOL_PREFIX}{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
         self.spool = folder.spool_root(settings) / name
+        self._watched = [str(self.spool / name) for name in _WATCHED]
         self._lock: locks.Lock | None = None
         self._make_spool()
         self.journal = Journal(
@@ -109,7 +111,9 @@ class Recording:
         if settings.shipper == "process":
             self._shipper = ShipperProcess(self.spool, settings, destination.exporter == "console")
             self._shipper.keep_running()
-        self._leaving = threading.Event()
+        # Released to say that the job leaves. An `Event` costs far more to wait for.
+        self._leaving, self._left = threading.Lock(), False
+        self._leaving.acquire()
         self._tending = threading.Lock()
         threading.Thread(target=self._tend, name="otelprof", daemon=True).start()
 
@@ -145,7 +149,9 @@ class Recording:
 
     def finish(self, deadline: float) -> None:
         """Close the journal, wait for delivery until the monotonic `deadline`, and report."""
-        self._leaving.set()
+        if not self._left:
+            self._left = True
+            self._leaving.release()
         try:
             if self._tending.acquire(timeout=max(deadline - time.monotonic(), 0)):
                 self._repair()
@@ -190,18 +196,31 @@ class Recording:
                     f"removed {len(removed)} abandoned spool(s) with at least {spans:,} unsent "
                     f"spans from {self.spool.parent}: they were too old, too many or too large"
                 )
-        rounds = 0
-        while not self._leaving.wait(_TEND_EVERY_S):
+        for rounds in itertools.count():
+            if self._leaving.acquire(timeout=_TEND_EVERY_S):
+                return
+            checks_up = rounds % _ROUNDS_PER_CHECK_UP == 0
+            if not checks_up and self._all_is_quiet():
+                continue
             with self._tending, guard("looking after the spool"):
-                if not self._leaving.is_set():
+                if not self._left:
                     self._repair()
                     self._answer_requests()
                     gc_hook.flush()
-                    if rounds % _ROUNDS_PER_MEMORY == 0 and (memory := process_memory()):
+                    if checks_up and (memory := process_memory()):
                         self.journal.note(memory)
                     if rounds % _ROUNDS_PER_TOUCH == 0:
                         self._touch()
-            rounds += 1
+
+    def _all_is_quiet(self) -> bool:
+        """A quick look, because the job cannot run Python while this thread does."""
+        manifest, capture, stacks = self._watched
+        return (
+            not (self.journal.trouble or gc_hook.waiting)
+            and os.access(manifest, os.F_OK)
+            and not (os.access(capture, os.F_OK) or os.access(stacks, os.F_OK))
+            and (self._shipper is None or self._shipper.running)
+        )
 
     def _touch(self) -> None:
         """Cleaners of the temporary directory go by age, and these files never change."""

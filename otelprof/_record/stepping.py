@@ -39,8 +39,8 @@ from otelprof._spool.records import (
 )
 
 # How long steps go by short records. A full one brings the wall clock up to date.
-_SHORT_RECORDS_NS = 10**9
-# A second of steps cannot take a number from here past the 32 bits that it has.
+_SHORT_RECORDS_NS = 5 * 10**9
+# That many steps cannot take a number from here past the 32 bits that it has.
 _SHORT_NUMBERS = 1 << 31
 
 
