@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = ("ranges", "windows", "always_on", "send", "shipper", "diagnosis", "fleet")
+NAMES = ("ranges", "windows", "always_on", "gpu", "send", "shipper", "diagnosis", "fleet")
 
 
 def main(names: list[str]) -> int:
