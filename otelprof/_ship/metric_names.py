@@ -46,7 +46,8 @@ STEP_DURATION = _define(
     "otelprof.step.duration",
     "histogram",
     "s",
-    "The time of every step. Exemplars point at the `rank` spans of shipped steps.",
+    "The time of every step, on the device's clock where known. Exemplars point at the `rank` "
+    "spans of shipped steps.",
     buckets=(0.003, 0.01, 0.02, 0.03, 0.05, 0.1, 0.2, 0.3, 0.5, 1, 2, 3, 5, 10, 20, 30, 60, 120),
 )
 RANGE_DURATION = _define(

@@ -82,6 +82,14 @@ def test_a_kernel_counts_for_the_phase_that_launched_it():
     ) == {"forward": 70, "collective": 20, "optimizer": 10}
 
 
+def test_a_host_that_waits_for_earlier_steps_does_not_lengthen_this_one():
+    on_device = {
+        names.PHASE_DEVICE_DURATION.format("forward"): 8 * MS,
+        names.STEP_DEVICE_DURATION: 10 * MS,
+    }
+    assert parts(attributes=tuple(on_device.items())) == {"forward": 8, "other": 2}
+
+
 def test_the_devices_clock_wins_over_the_hosts():
     stated = {
         names.PHASE_DURATION.format("forward"): 3 * MS,

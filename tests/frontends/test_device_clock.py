@@ -76,6 +76,11 @@ def step_ms(step):
     return step.attributes["otelprof.step.device_ns"] / 1e6
 
 
+@pytest.mark.skipif(torch.version.cuda is None, reason="this torch has no CUDA bindings")
+def test_torch_has_the_bindings_that_are_simulated(cuda):
+    assert [name for name in vars(device.bindings) if not hasattr(torch._C, name)] == []
+
+
 def test_device_times_are_read_late_from_pooled_events(shipped, receiver, cuda):
     with otelprof.profile() as prof:
         for step in range(100):

@@ -231,7 +231,8 @@ def test_the_compiler_sees_the_same_modules_as_without_us(jobs, shipped):
         x = torch.ones(2, 4)
         with profile():
             import torch._dynamo
-        print(torch._dynamo.utils.unpatched_nn_module_call_impl is nn.Module._call_impl)
+        kept = getattr(torch._dynamo.utils, "unpatched_nn_module_call_impl", None)
+        print(kept is nn.Module._call_impl)
         with profile():
             program = torch.export.export(Net(nn.Linear(4, 4)), (x,), strict=True)
             print([node.meta.get("stack_trace") for node in program.graph.nodes])

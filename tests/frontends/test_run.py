@@ -70,6 +70,31 @@ def test_steps_are_found_with_accumulation_and_two_optimizers(jobs, shipped):
     assert {"nvtx", "micro"} <= set(spans.above(linear))
 
 
+def test_a_captured_optimizer_steps_when_its_graph_is_replayed(jobs):
+    source = """
+        import torch
+        from otelprof._run.optimizers import StepFinder
+        class Graph:  # In place of a device.
+            def capture_begin(self): pass
+            def capture_end(self): pass
+            def replay(self): print("replay", end=" ")
+        torch.cuda.CUDAGraph = Graph
+        StepFinder(lambda: None, lambda: print("step", end=" ")).install()
+        optimizers = [torch.optim.SGD([torch.ones(1)]) for _ in range(2)]
+        whole, other = Graph(), Graph()
+        for graph, captured in ((whole, optimizers), (other, [])):
+            graph.capture_begin()
+            for optimizer in captured:
+                optimizer.step()
+            graph.capture_end()
+        for graph in (whole, other, whole):
+            graph.replay()
+        for optimizer in optimizers:
+            optimizer.step()
+    """
+    assert jobs.python(source).finish().out == "replay step replay replay step step "
+
+
 def test_a_script_with_its_own_profiler_keeps_working(jobs, shipped):
     source = """
         import torch

@@ -12,8 +12,19 @@ from otelprof._journal.reader import JournalReader, Position
 from otelprof._journal.state import State
 from otelprof._record.schedule import backoff_schedule
 from otelprof._spool.documents import Capture
-from otelprof._spool.records import HEAD, NEXT_STEP, Identified
+from otelprof._spool.records import HEAD, NEXT_STEP, SEGMENT_BYTES, Identified
 from tests.support.jobs import spools
+
+
+def read(spool):
+    """Its periods, and how many ended in a short record."""
+    state = State(identified=Identified(Identity(run_id="r"), True))
+    reader, short = JournalReader(spool, Position()), 0
+    assembler = Assembler(state, 1000, Deaf())
+    while records := reader.read(job_ended=True):
+        assembler.feed(records)
+        short += sum(record[0] == NEXT_STEP for record in records)
+    return state.settling, short
 
 
 def story(seed):
@@ -40,19 +51,14 @@ def story(seed):
             else:
                 prof.step(samples=step if happening < 20 else None)
     (spool,) = set(spools()) - before
-    state = State(identified=Identified(Identity(run_id="r"), True))
-    reader, short = JournalReader(spool, Position()), 0
-    assembler = Assembler(state, 1000, Deaf())
-    while records := reader.read(job_ended=True):
-        assembler.feed(records)
-        short += sum(record[0] == NEXT_STEP for record in records)
+    ended, short = read(spool)
     periods = [
         (
             (period.number, period.lap, period.ships, period.window, period.captured),
             (period.thread.thread_name, period.attributes),
             [item.label.name for item in period.ranges],
         )
-        for period in state.settling
+        for period in ended
     ]
     return periods, short
 
@@ -89,6 +95,39 @@ def test_an_interrupt_just_after_a_short_record_repeats_no_number(shipped):
             raise ValueError
         prof.step()
     assert shipped().steps_with("next") == [step + 1]
+
+
+def test_idle_steps_keep_their_numbers_when_a_segment_fills(shipped):
+    steps = SEGMENT_BYTES // HEAD.size + 100
+    with otelprof.profile(schedule=otelprof.schedule(wait=steps, warmup=0, active=1)) as prof:
+        for _ in range(steps):
+            prof.step()
+        with otelprof.range("next"):
+            pass
+        prof.step()
+    assert shipped().steps_with("next") == [steps]
+
+
+def test_steps_from_two_threads_and_a_signal_handler_never_share_a_number(jobs):
+    source = """
+        import signal, sys, threading, otelprof
+        sys.setswitchinterval(1e-6)
+        def loop():
+            for _ in range(20_000):
+                prof.step()
+        with otelprof.profile(schedule=otelprof.schedule(wait=10**6, warmup=0, active=1)) as prof:
+            signal.signal(signal.SIGALRM, lambda *_: prof.step())
+            signal.setitimer(signal.ITIMER_REAL, 5e-4, 5e-4)
+            (other := threading.Thread(target=loop)).start()
+            loop()
+            other.join()
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        print(prof.step_num)
+    """
+    last = int(jobs.python(source, shipper="external", shutdown_timeout_s=0).finish().out)
+    (spool,) = spools()
+    numbers = [period.number for period in read(spool)[0] if period.number is not None]
+    assert last >= 40_000 and numbers == list(range(last))
 
 
 def test_a_users_schedule_is_asked_once_a_step_and_never_ahead(shipped):
