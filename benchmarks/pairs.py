@@ -58,8 +58,9 @@ def two_jobs(make_step: Callable[[], Step]) -> Iterator[list]:
     spawning = multiprocessing.get_context("spawn")
     ends = [spawning.Pipe() for _ in range(2)]
     jobs = [spawning.Process(target=_serve, args=(far, make_step), daemon=True) for _, far in ends]
-    for job in jobs:
+    for job, (_, far) in zip(jobs, ends, strict=True):
         job.start()
+        far.close()  # Or a job that died would be waited for.
     pipes = [near for near, _ in ends]
     try:
         yield pipes

@@ -6,7 +6,6 @@ from msgspec import Struct
 
 _REMEMBERED_STEPS = 64
 _LEAST_STEPS = 8
-_DEVICE_PATIENCE = 128
 # A scheduler's hiccup doubles a short step, and is nobody's fault.
 _LEAST_EXCESS_NS = 10_000_000
 # In median absolute deviations. For normal noise this is about four standard deviations.
@@ -22,23 +21,17 @@ class Pace(Struct):
     durations_ns: list[int] = []
     # Disturbed steps too: the best guess until there are others.
     latest_ns: int = 0
-    # For how many more steps the device's clock is expected. Zero while the host's is in use.
-    device_patience: int = 0
+    on_device: bool = False
 
     @property
     def usual_ns(self) -> int:
         return int(median(self.durations_ns)) if self.durations_ns else self.latest_ns
 
-    def choose_clock(self, host_ns: int, device_ns: int) -> int:
-        """The length to judge a step by, or zero if it has none that compares with the others.
-
-        A host that runs ahead of its device has short steps, and a long one whenever it waits.
-        """
-        was_on_device = self.device_patience > 0
-        self.device_patience = _DEVICE_PATIENCE if device_ns else max(self.device_patience - 1, 0)
-        if was_on_device != (self.device_patience > 0):
+    def use_clock(self, on_device: bool) -> None:
+        """Lengths on the host's clock and on a device's do not compare."""
+        if on_device != self.on_device:
+            self.on_device = on_device
             self.durations_ns.clear()
-        return device_ns if self.device_patience else host_ns
 
     def add(self, duration_ns: int, disturbed: bool) -> None:
         self.latest_ns = duration_ns

@@ -12,7 +12,7 @@ from otelprof._spool import records
 from otelprof._spool.records import BEGIN, NEXT_STEP, TYPE_BITS, Label, Thread
 
 _MAX_THREADS = 8192
-_MAX_LATENESS = 128
+_MAX_LATENESS = 64
 _COUNTED_BY_USER = (names.SAMPLES, names.TOKENS)
 _UNNAMED = Label("(unknown)")
 _DIED = "the process ended without leaving the profiler: it was killed, crashed or called os._exit"
@@ -137,6 +137,7 @@ class Assembler:
         period.begun, period.ships, period.window = True, note.ships, note.window
         period.captured, period.disturbed = note.captured, note.disturbed
         period.paused_ns, period.explicit, period.broken = note.paused_ns, note.explicit, False
+        period.awaits_device = note.awaits_device
         state.paused_ns += note.paused_ns
         state.progress_ns = time_ns
         if note.ships:
@@ -171,7 +172,8 @@ class Assembler:
         period = self._state.current
         lap, lane, offset_ns = period.lap, period.thread.lane, period.clock_offset_ns
         self._ended(records.Ended(ended, lap), time_ns)
-        self._began(records.Began(ended + 1, lap, lane, offset_ns), time_ns)
+        began = records.Began(ended + 1, lap, lane, offset_ns, awaits_device=period.awaits_device)
+        self._began(began, time_ns)
 
     def _close(self, time_ns: int) -> None:
         state, period = self._state, self._state.current
@@ -202,11 +204,11 @@ class Assembler:
         happening = Happening(note.name, self._thread(note.lane, time_ns), time_ns, note.attributes)
         period = state.current
         if note.step is not None and note.step != period.number:
-            period = self._earlier(note.step, revive=True) or period
+            period = self._earlier(note.step) or period
         elif period.number is None and (note.reason or not period.begun):
             # Dispatch is asynchronous, so what comes between steps is most likely the last one's.
             last = last_step(state)
-            period = (last and self._earlier(last.number, revive=True)) or period
+            period = (last and self._earlier(last.number)) or period
         first_of_its_reason = note.reason is not None and period.reason is None
         period.reason = period.reason or note.reason
         full = len(period.events) + len(period.late_events) >= self._max_events
@@ -218,8 +220,12 @@ class Assembler:
     def _annotate(self, note: records.Annotated) -> None:
         state = self._state
         period: Period | None = state.current
-        if note.step is not None and note.step != state.current.number:
-            period = self._earlier(note.step, revive=False)
+        if note.step is not None:
+            # Device times, which are of no use once the step has left.
+            periods = (*state.held, *state.settling, state.current)
+            named = (p for p in reversed(periods) if p.number == note.step and not p.supplement)
+            period = next((p for p in named if note.lap in (None, p.lap)), None)
+            state.device_timed = max(state.device_timed, period.ordinal if period else 0)
         elif state.current.number is None and not note.add and state.settling:
             # `step(samples=...)` after `step_range` speaks of the step that has just ended.
             counted = note.attributes and note.attributes[0][0] in _COUNTED_BY_USER
@@ -227,20 +233,15 @@ class Assembler:
         if period is not None:
             annotate(period, note.attributes, note.add)
 
-    def _earlier(self, number: int | None, revive: bool) -> Period | None:
-        """A step that has ended. If it has left too, `revive` gives a supplement to it."""
+    def _earlier(self, number: int | None) -> Period | None:
+        """A step that has ended. If it has left too, a supplement to it."""
         state = self._state
         for periods in (state.settling, state.held, state.recent):
             period = next((p for p in reversed(periods) if p.number == number), None)
             if period is not None:
                 lateness = min(state.steps_ended - period.ordinal + 1, _MAX_LATENESS)
-                if revive:
-                    state.lateness = max(state.lateness, lateness)
-                else:
-                    state.device_lateness = max(state.device_lateness, lateness)
-                if periods is not state.recent:
-                    return period
-                return self._supplement(period) if revive else None
+                state.lateness = max(state.lateness, lateness)
+                return self._supplement(period) if periods is state.recent else period
         return None
 
     def _supplement(self, period: Period) -> Period:

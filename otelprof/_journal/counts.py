@@ -28,8 +28,9 @@ def take_over_batch(step: Period, before: Period) -> None:
         if item.label.phase == "data":
             step.earlier_data_ns += item.end_ns - item.start_ns
         elif item.label.phase == "forward":
-            # An evaluation ran in between, and all batches but one that follows it were its own.
-            if step.earlier_data_ns:
+            # An evaluation's batches are its own. A lone one was being prepared, as by a teacher.
+            lone = before.sums.get(names.BATCH_ELEMENTS) == before.largest_batch
+            if step.earlier_data_ns or lone:
                 annotate(step, before.last_batch, add=True)
             return
     step.attributes, step.sums = before.attributes | step.attributes, before.sums | step.sums

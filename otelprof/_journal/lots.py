@@ -16,6 +16,7 @@ _SECOND = 1_000_000_000
 # A step that has ended waits this long for news of it: callbacks, device times, a range's end.
 _SETTLE_NS = 1 * _SECOND
 _LONGEST_SETTLE_NS = 600 * _SECOND
+_DEVICE_QUIET_NS, _DEVICE_QUIET_STEPS = 10 * _SECOND, 4
 _MAX_SETTLING = 256
 _MAX_RECENT = 128
 _START_UP_STEPS = 3
@@ -74,9 +75,22 @@ class Lots:
         later_steps = state.steps_ended - period.ordinal
         if age_ns < _SETTLE_NS or later_steps < state.lateness:
             return False
-        if later_steps < state.device_lateness and not device_ns(period):
+        if self._expects_device_times(period, now_ns):
             return False
         return later_steps > 0 or not ranges.still_open(state, period)
+
+    def _expects_device_times(self, period: Period, now_ns: int) -> bool:
+        """The job reads them as later steps end, so none come while it hangs or does other work."""
+        state = self._state
+        if (
+            not period.awaits_device
+            or period.number is None
+            or period.ordinal <= state.device_timed
+        ):
+            return False
+        step_ns = max(state.pace.usual_ns, period.end_ns - period.start_ns)
+        quiet_ns = now_ns - state.settling[-1].closed_ns
+        return quiet_ns < max(_DEVICE_QUIET_NS, _DEVICE_QUIET_STEPS * step_ns)
 
     def _release(self, period: Period) -> Iterator[Lot]:
         state = self._state
@@ -104,9 +118,10 @@ class Lots:
         if real:
             period.disturbed |= period.ordinal <= _START_UP_STEPS or period.broken
             judged = period.reason is None and not period.disturbed
-            duration_ns = state.pace.choose_clock(
-                period.end_ns - period.start_ns, device_ns(period)
-            )
+            # A host that runs ahead has short steps, and a long one whenever it waits.
+            on_device = period.awaits_device or device_ns(period) > 0
+            duration_ns = device_ns(period) if on_device else period.end_ns - period.start_ns
+            state.pace.use_clock(on_device)
             if judged and state.pace.is_slow(duration_ns, self._slow_step_ratio):
                 period.reason = "slow"
                 period.attributes[names.BASELINE] = state.pace.usual_ns

@@ -52,6 +52,7 @@ class Period(Struct, kw_only=True, omit_defaults=True):
     disturbed: bool = False
     paused_ns: int = 0
     explicit: bool = False
+    awaits_device: bool = False
 
     ranges: list[Recorded] = []
     # Ranges that began here and ship elsewhere, so that the window's copies must go.
@@ -120,9 +121,10 @@ class State(Struct, kw_only=True):
     outside: Period = field(default_factory=Period)
     # Shells of the steps that have left, for events that come later still.
     recent: list[Period] = []
-    # How many steps later a step's events, and its device times, have been seen to come.
+    # How many steps later a step's events have been seen to come.
     lateness: int = 0
-    device_lateness: int = 0
+    # The ordinal of the last step that got device times. They come in order.
+    device_timed: int = 0
     last_shipping_serial: int = -1
     stepless: bool = False
 

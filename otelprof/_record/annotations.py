@@ -62,10 +62,10 @@ def record_event(
         journal.note(Event(text(name), lane_number(), attributes, step, reason))
 
 
-def annotate_step(attributes: Attributes, add: bool = False, step: int | None = None) -> None:
-    """Set attributes on the current or a recent step's `rank` span, or add to their numbers."""
+def annotate_step(attributes: Attributes, add: bool = False) -> None:
+    """Set attributes on the current step's `rank` span, or add to their numbers."""
     if journal := current.journal:
-        journal.note(Annotated(attributes, add, step))
+        journal.note(Annotated(attributes, add))
 
 
 def step_annotator(attributes: Attributes) -> Callable[[], None]:

@@ -14,12 +14,23 @@ if TYPE_CHECKING:
 
 
 class Current:
-    __slots__ = ("bridge", "compiling", "journal", "session", "shadowed", "stepping_thread")
+    __slots__ = (
+        "bridge",
+        "compiling",
+        "journal",
+        "session",
+        "shadowed",
+        "stepping_thread",
+        "timed_devices",
+    )
 
     def __init__(self) -> None:
+        # Those in use while steps are timed on a device's clock.
+        self.timed_devices: list[int] = []
         self.clear()
 
     def clear(self) -> None:
+        self.timed_devices.clear()
         self.journal: Journal | None = None
         self.session: Session | None = None
         # The thread that began the session's current period.

@@ -75,6 +75,11 @@ class Stepping(ABC):
         """The loop has used `begin_step`, so `step` no longer counts."""
         return self._explicit
 
+    @property
+    def lap(self) -> int:
+        """Tells the running step from others of its number."""
+        return self._lap_of(self.step_num)
+
     def step(self, samples: int | None = None, tokens: int | None = None) -> None:
         """From one idle step to the next, as nearly all are, this takes no lock."""
         if samples is not None or tokens is not None:
@@ -90,7 +95,7 @@ class Stepping(ABC):
         for _, work in step_callbacks:
             if work is None or work:
                 idle = False
-        if recording is None or not idle or recording.capture is not None:
+        if recording is None or not idle or recording.capture is not None or recording.inherited:
             if not self._at_boundary(self._step_unless_idle) or recording is None:
                 return
             now = monotonic_ns()
@@ -298,6 +303,7 @@ class Stepping(ABC):
             decision.profiled or self._was_profiled,
             paused_ns,
             self._explicit,
+            current.session is self and bool(current.timed_devices),
         )
         if paused_ns and self._overhead is not None:
             self._overhead.add_pause(paused_ns)

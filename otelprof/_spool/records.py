@@ -118,6 +118,8 @@ class Began(_Note, tag=7):
     paused_ns: int = 0
     # It is known to be a step even if it never ends.
     explicit: bool = False
+    # Its times on a device's clock should follow, some steps later.
+    awaits_device: bool = False
 
 
 class Ended(_Note, tag=8):
@@ -134,6 +136,7 @@ class Annotated(_Note, tag=9):
     attributes: Attributes
     add: bool = False
     step: int | None = None
+    lap: int | None = None
 
 
 class WindowClosed(_Note, tag=10):

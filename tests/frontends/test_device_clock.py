@@ -11,7 +11,9 @@ from torch import nn
 
 import otelprof
 from otelprof._torch.phases import device
+from tests.support.backends import eventually
 from tests.support.cuda import device_ms
+from tests.support.spans import Spans, step_of
 
 NEVER = otelprof.schedule(wait=10_000, warmup=0, active=1)
 
@@ -152,3 +154,56 @@ def test_steps_are_slow_by_the_devices_clock_and_not_the_hosts(shipped, receiver
     assert steps[73].attributes["otelprof.baseline_ns"] == 30_000_000
     total_s = max(p.value for p in receiver.metrics() if p.name == "otelprof.step.duration")
     assert total_s == pytest.approx(99 * 0.03 + 0.2)
+
+
+def test_a_step_with_too_many_phases_keeps_its_length_and_is_slow(shipped, cuda):
+    with otelprof.profile(schedule=NEVER, slow_step_ratio=1.5) as prof:
+        for step in range(40):
+            for _ in range(device.MAX_EVENTS_IN_STEP if step == 30 else 1):
+                cuda.forward(30)
+            cuda.finish()
+            prof.step()
+    (slow,) = shipped().steps().values()
+    assert (step_ms(slow), device_ms(slow, "forward")) == (30 * device.MAX_EVENTS_IN_STEP, None)
+
+
+def test_steps_of_one_number_keep_their_own_times(shipped, cuda):
+    with otelprof.profile():
+        for step in range(8):
+            with otelprof.step_range(step // 4):
+                cuda.forward(step + 1)
+        cuda.finish()
+    steps = [span for span in shipped().named("rank 0") if step_of(span) is not None]
+    assert list(map(step_ms, steps)) == [1, 2, 3, 4, 5, 6, 7, 8]
+
+
+def test_nested_profilers_keep_their_own_times(shipped, cuda):
+    with otelprof.profile(run_id="outer") as outer:
+        for step in range(4):
+            cuda.forward(100)
+            if step == 2:
+                with otelprof.profile(run_id="inner") as inner:
+                    for _ in range(2):
+                        cuda.forward(7)
+                        inner.step()
+                    cuda.finish()
+            outer.step()
+        cuda.finish()
+    times = {"outer": [], "inner": []}
+    for span in shipped().named("rank 0"):
+        if step_of(span) is not None:
+            times[span.resource["otelprof.run.id"]].append(device_ms(span, "forward"))
+    assert times == {"outer": [100, 100, None, 100], "inner": [7, 7]}
+
+
+def test_steps_wait_for_a_late_device_but_not_through_a_hang(shipped, receiver, cuda):
+    with otelprof.profile() as prof:
+        for step in range(8):
+            if step == 4:
+                time.sleep(4)
+                cuda.finish()
+            cuda.forward(10)
+            prof.step()
+        eventually(lambda: len(Spans(receiver.spans()).steps()) == 8)
+    times = [device_ms(step, "forward") for step in shipped().steps().values()]
+    assert times == [10] * 4 + [None] * 4

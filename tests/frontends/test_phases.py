@@ -141,6 +141,15 @@ def test_a_numbered_step_counts_its_own_batch_and_not_an_evaluations(shipped):
     assert [step.attributes["otelprof.batch.shapes"][0] for step in steps][1] == "[3,8]"
 
 
+def test_a_batch_that_a_teacher_saw_first_counts_for_its_step(shipped):
+    with otelprof.profile():
+        for step, batch in enumerate(torch.utils.data.DataLoader(torch.ones(6, 4), batch_size=2)):
+            nn.Identity()(batch)
+            with otelprof.step_range(step):
+                pass
+    assert [step.attributes["otelprof.samples"] for step in shipped().steps().values()] == [2] * 3
+
+
 def test_a_step_that_dies_shows_its_batch(jobs, shipped, receiver):
     source = """
         import os, torch, otelprof

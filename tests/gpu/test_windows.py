@@ -134,6 +134,7 @@ def test_an_unmodified_script_and_its_report(jobs, shipped, tmp_path):
 
 
 def test_jax_kernels_belong_to_their_steps(jobs, shipped):
+    pytest.importorskip("jax_plugins", reason="JAX has no plugin for the device")
     source = """
         import jax, otelprof.jax as ojax
         @jax.jit

@@ -130,6 +130,22 @@ def test_steps_from_two_threads_and_a_signal_handler_never_share_a_number(jobs):
     assert last >= 40_000 and numbers == list(range(last))
 
 
+def test_a_forked_child_never_steps_in_its_parents_journal(jobs):
+    source = """
+        import os, otelprof
+        with otelprof.profile(schedule=otelprof.schedule(wait=1000, warmup=0, active=1)) as prof:
+            for _ in range(10):
+                prof.step()
+            if (child := os.fork()) == 0:
+                with otelprof.profile(spool_dir="child"):
+                    for _ in range(50):
+                        prof.step()
+                os._exit(prof.step_num)
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    assert jobs.python(source, shipper="external", shutdown_timeout_s=0).finish().out == "10\n"
+
+
 def test_a_users_schedule_is_asked_once_a_step_and_never_ahead(shipped):
     asked = []
 

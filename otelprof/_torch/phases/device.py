@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import _C as bindings
@@ -21,6 +21,8 @@ from otelprof._guard import guard
 from otelprof._patching import Patches
 from otelprof._record import annotations
 from otelprof._record.current import current
+from otelprof._record.journal import Journal
+from otelprof._spool.records import Annotated
 from otelprof._torch.uncompiled import see_through, uncompiled
 
 MAX_EVENTS_IN_STEP = 4096
@@ -35,8 +37,14 @@ _NAMES = {phase: names.PHASE_DEVICE_DURATION.format(phase) for phase in names.PH
 
 # An event, and the phase that runs from it to the next.
 _Mark = tuple[Any, str | None]
-# A step's number, its marks, and the event with which it began, if that is known.
-_Step = tuple[int, list[_Mark], Any]
+
+
+class _Step(NamedTuple):
+    journal: Journal
+    number: int
+    lap: int
+    marks: list[_Mark]
+    began: Any
 
 
 def _used_devices() -> list[int]:
@@ -65,12 +73,10 @@ class DeviceClock:
     """Follows the stream that is current when an outermost phase begins. Never raises or waits."""
 
     def __init__(self) -> None:
-        # Those that were in use when it started to run.
-        self.devices: list[int] = []
         self.reset()
 
     def reset(self) -> None:
-        self.devices.clear()
+        current.timed_devices.clear()
         self.running = False
         # Graph captures under way on any thread. Querying an event during one would abort it.
         self.captures = 0
@@ -78,10 +84,14 @@ class DeviceClock:
         self._device = 0
         self._stream: Any = None
         self._stream_handle: int | None = None
+        # A phase of this step has shown which stream the job computes on.
+        self._stream_shown = False
         self._open: list[str] = []
         # A step's last event is the next one's first, so it is pooled with the next.
         self._marks: list[_Mark] = []
+        # The event with which the step began, if that is known, and whose step it is.
         self._began: Any = None
+        self._journal: Journal | None = None
         self._whole = True
         self._unread: deque[_Step] = deque()
         self._unread_events = 0
@@ -97,10 +107,13 @@ class DeviceClock:
             handle = bindings._cuda_getCurrentRawStream(self._device)
             if handle != _DEFAULT_STREAM and self._capturing():
                 return False
-            if handle != self._stream_handle:
-                if self._open:
-                    return False  # A side stream's work holds the step up only where it is awaited.
-                self._follow_current_stream()
+            # Batches are often fetched on a side stream, and it is the main one that waits.
+            if phase != "data" or self._stream is None:
+                if handle != self._stream_handle:
+                    if self._open:
+                        return False  # Work there holds the step up only where it is awaited.
+                    self._follow_current_stream()
+                self._stream_shown = phase != "data"
             self._open.append(phase)
             self._mark()
         except Exception as error:
@@ -130,14 +143,14 @@ class DeviceClock:
             earlier = max(others, default=0) if self._whole else len(marks)
             self._pool += [event for event, _ in marks[1:earlier]]
             del marks[:earlier]
-            self._began, self._whole = None, True
+            self._began, self._journal, self._whole = None, current.journal, True
             if not self._capturing():
                 self._began = self._mark_boundary()
-                self._read_if_due()
+                self._read_finished()
         except Exception as error:
             self._fail(error)
 
-    def end_step(self, step: int) -> None:
+    def end_step(self, number: int, lap: int) -> None:
         try:
             if not self.running:
                 self.look_for_device()
@@ -145,7 +158,7 @@ class DeviceClock:
             elif self._capturing():
                 self._marks, self._began, self._whole = [], None, False
             else:
-                self._close_marks(step)
+                self._close_marks(number, lap)
                 self._read_if_due()
         except Exception as error:
             self._fail(error)
@@ -158,7 +171,7 @@ class DeviceClock:
         if not self._failed and (devices := _used_devices()):
             chosen = torch.cuda.current_device()
             self._device = chosen if chosen in devices else devices[0]
-            self.devices[:], self.running = devices, True
+            current.timed_devices[:], self.running = devices, True
 
     def _follow_current_stream(self) -> None:
         self._stream = torch.cuda.current_stream(self._device)
@@ -180,8 +193,8 @@ class DeviceClock:
         self._marks.append((event, self._open[-1] if self._open else None))
 
     def _mark_boundary(self) -> Any:
-        # With no phase to show which stream the job uses, as in a graph's replay.
-        unused = len(self._marks) < 2 and not self._open
+        # A graph's replay has no phases.
+        unused, self._stream_shown = not (self._stream_shown or self._open), False
         if unused and bindings._cuda_getCurrentRawStream(self._device) != self._stream_handle:
             self._follow_current_stream()
         if len(self._marks) >= MAX_EVENTS_IN_STEP:
@@ -190,18 +203,23 @@ class DeviceClock:
         self._mark()
         return self._marks[-1][0]
 
-    def _close_marks(self, step: int) -> None:
+    def _close_marks(self, number: int, lap: int) -> None:
         ended = self._mark_boundary()
-        marks, began, whole = self._marks, self._began, self._whole
+        marks, began, whole, journal = self._marks, self._began, self._whole, self._journal
         self._marks, self._began, self._whole = [marks[-1]], ended, True
+        self._journal = current.journal
         # The newest step gives way, or a host that stays far ahead would never have one to read.
         room = len(self._unread) < MAX_UNREAD_STEPS and self._unread_events < _MAX_UNREAD_EVENTS
-        # Part of a step would pass for a fast step, so it gets no device times at all.
-        if whole and room:
-            self._unread.append((step, marks, began))
-            self._unread_events += len(marks)
-        else:
+        # The journal differs if another profiler ran in the middle of this step.
+        if not room or began is None or journal is None or journal is not current.journal:
             self._pool += [event for event, _ in marks[1:-1]]
+            return
+        if not whole:
+            # Some of its phases would pass for all, so only its length is kept.
+            self._pool += [event for event, _ in marks[1:-1] if event is not began]
+            marks = [(began, None), (ended, None)]
+        self._unread.append(_Step(journal, number, lap, marks, began))
+        self._unread_events += len(marks)
 
     def _read_if_due(self) -> None:
         if (now := time.monotonic()) >= self._read_due or len(self._unread) >= _READ_TOGETHER:
@@ -213,21 +231,19 @@ class DeviceClock:
 
     def _read_finished(self) -> None:
         while self._unread:
-            step, marks, began = self._unread[0]
+            journal, number, lap, marks, began = self._unread[0]
             # Newest first, as the most likely to be pending. They may be on several streams.
             for event, _ in reversed(marks):
                 if not event.query():
                     return
             self._unread.popleft()
             self._unread_events -= len(marks)
-            totals: dict[str, int] = {}
-            if began is not None:
-                totals[names.STEP_DEVICE_DURATION] = _between(began, marks[-1][0])
+            totals = {names.STEP_DEVICE_DURATION: _between(began, marks[-1][0])}
             for (start, phase), (end, _) in pairwise(marks):
                 if phase is not None:
                     totals[_NAMES[phase]] = totals.get(_NAMES[phase], 0) + _between(start, end)
             self._pool += [event for event, _ in marks[:-1]]
-            annotations.annotate_step(tuple(totals.items()), step=step)
+            journal.note(Annotated(tuple(totals.items()), step=number, lap=lap))
 
     def _fail(self, error: Exception) -> None:
         self.reset()
@@ -273,14 +289,14 @@ def _after_capture(end: Callable[..., Any]) -> Callable[..., Any]:
 
 def _end_step() -> None:
     if current.session is not None:
-        clock.end_step(current.session.step_num)
+        clock.end_step(current.session.step_num, current.session.lap)
 
 
 def install(patches: Patches) -> None:
     patches.on_undo(clock.reset)
     patches.wrap(torch.cuda.CUDAGraph, "capture_begin", _before_capture)
     patches.wrap(torch.cuda.CUDAGraph, "capture_end", _after_capture)
-    patches.on_undo(annotations.before_step_ends(_end_step, clock.devices))
+    patches.on_undo(annotations.before_step_ends(_end_step, current.timed_devices))
     patches.on_undo(annotations.after_a_break(clock.begin_step))
     patches.on_undo(annotations.before_stop(lambda seconds: clock.finish()))
     clock.look_for_device()
