@@ -1,9 +1,10 @@
 """The boundaries between steps: what is recorded at each, and the schedule's transition."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from threading import RLock
-from time import monotonic_ns, time_ns
+from time import monotonic_ns
 
 from msgspec.structs import replace
 
@@ -296,7 +297,7 @@ class Stepping(ABC):
             number,
             self._lap_of(number),
             lane_number(),
-            time_ns() - monotonic_ns(),
+            time.time_ns() - monotonic_ns(),
             decision.ships,
             windows.number,
             decision.captured and self._plan.schedule is not None,

@@ -33,7 +33,8 @@ def on_small_disk(jobs, options, before, *arguments, **settings):
 
 
 def test_a_disk_that_fills_costs_counted_spans_and_then_recovers(jobs, shipped, receiver):
-    job = on_small_disk(jobs, "size=3m", "true", 300, 500, 0.01, 0, 150)
+    # The steps after the fault fit in one segment. More could outrun the shipper and fill the disk.
+    job = on_small_disk(jobs, "size=3m", "true", 200, 500, 0.01, 0, 150)
     job.wait_for("paused after 0")
     filler = f"/proc/{job.process.pid}/root{spool_root()}/filler"
     with pytest.raises(OSError, match="No space"), open(filler, "wb", buffering=0) as file:
@@ -44,14 +45,15 @@ def test_a_disk_that_fills_costs_counted_spans_and_then_recovers(jobs, shipped, 
     job.wait_for("paused after 150")
     os.unlink(filler)
     job.shipper().resume()
+    receiver.wait_for(lambda spans: any(step_of(span) == 60 for span in spans))
     time.sleep(0.6)
     job.go_on()
     finish(job)
     spans = shipped()
-    assert "No space left" in job.err and {0, 299} <= spans.steps().keys()
+    assert "No space left" in job.err and {0, 199} <= spans.steps().keys()
     assert reported(job, "sent") == len(spans) and reported(job, "dropped") > 0
     # A lost step counts as one span, not two, and the step in which the loss began is cut short.
-    assert 0 <= recorded(300, 500) - len(spans) - reported(job, "dropped") <= 150
+    assert 0 <= recorded(200, 500) - len(spans) - reported(job, "dropped") <= 150
 
 
 def test_a_disk_with_room_for_one_segment_still_ships(jobs, shipped):
