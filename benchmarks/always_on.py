@@ -27,7 +27,6 @@ from benchmarks import models, pairs
 from benchmarks.results import Result, show
 from benchmarks.surroundings import surroundings
 
-_STEP_S = 0.030
 _SETTLING_S, _ROUND_S = 1.5, 5.0
 # By chance, glibc gives one process's memory back after each step, which costs it over 1%.
 _STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
@@ -37,13 +36,13 @@ def tokens_for_a_step() -> int:
     steps = {tokens: models.small_transformer(tokens) for tokens in range(8, 193, 8)}
     # In several passes, because the machine's speed drifts.
     passes = [{tokens: pairs.seconds_of(steps[tokens]) for tokens in steps} for _ in range(25)]
-    return min(steps, key=lambda tokens: abs(median(one[tokens] for one in passes) - _STEP_S))
+    return min(steps, key=lambda tokens: abs(median(one[tokens] for one in passes) - pairs.STEP_S))
 
 
 def processor_s_a_step(step: pairs.Step, begin: float, end: float) -> float:
     """Between two times on the monotonic clock, so that both processes count the same stretch."""
     clock, used = [time.monotonic()], [time.process_time()]
-    while clock[-1] < end + 4 * _STEP_S:
+    while clock[-1] < end + 4 * pairs.STEP_S:
         step()
         clock.append(time.monotonic())
         used.append(time.process_time())

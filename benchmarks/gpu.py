@@ -16,7 +16,6 @@ from benchmarks import models, pairs
 from benchmarks.results import Result, show
 from benchmarks.surroundings import surroundings
 
-_STEP_S = 0.030
 _TRIAL_LAYERS = 8
 # A name, and a layer's width and tokens.
 _MODELS = (("bound by the device", 1024, 512), ("bound by the host", 64, 16))
@@ -24,7 +23,8 @@ _MODELS = (("bound by the device", 1024, 512), ("bound by the host", 64, 16))
 
 def layers_for_a_step(width: int, tokens: int) -> int:
     step = models.transformer_on_gpu(_TRIAL_LAYERS, width, tokens)
-    return round(_TRIAL_LAYERS * _STEP_S / median(pairs.seconds_of(step) for _ in range(25)))
+    trial_s = median(pairs.seconds_of(step) for _ in range(25))
+    return round(_TRIAL_LAYERS * pairs.STEP_S / trial_s)
 
 
 def ratio_of(times: list[tuple[float, float]]) -> float:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 
 from otelprof._record.schedule import RECORD_AND_SAVE, backoff_schedule
 
+# The step that the always-on target speaks of.
+STEP_S = 0.030
 NO_PROFILER = None
 SETTLING_STEPS = 32
 _TURN_STEPS = 4

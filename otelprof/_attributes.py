@@ -105,6 +105,7 @@ PHASE_DURATION = _define(
 PHASE_DEVICE_DURATION = _define(
     "otelprof.phase.{}.device_ns", "`rank` spans", "The same on the device's clock."
 )
+PHASE_DEVICE_DURATIONS = {phase: PHASE_DEVICE_DURATION.format(phase) for phase in PHASES}
 STEP_DEVICE_DURATION = _define(
     "otelprof.step.device_ns", "`rank` spans", "The step's length on the device's clock."
 )

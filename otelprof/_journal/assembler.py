@@ -1,6 +1,7 @@
 """Builds periods from a journal's records."""
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Protocol
 
 from otelprof import _attributes as names
@@ -222,8 +223,8 @@ class Assembler:
         period: Period | None = state.current
         if note.step is not None:
             # Device times, which are of no use once the step has left.
-            periods = (*state.held, *state.settling, state.current)
-            named = (p for p in reversed(periods) if p.number == note.step and not p.supplement)
+            periods = chain([state.current], reversed(state.settling), reversed(state.held))
+            named = (p for p in periods if p.number == note.step and not p.supplement)
             period = next((p for p in named if note.lap in (None, p.lap)), None)
             state.device_timed = max(state.device_timed, period.ordinal if period else 0)
         elif state.current.number is None and not note.add and state.settling:

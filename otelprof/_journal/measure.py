@@ -6,7 +6,6 @@ from otelprof import _attributes as names
 from otelprof._analyse.summary import StepSummary
 from otelprof._journal.state import Period, Recorded
 
-_DEVICE_NAMES = {phase: names.PHASE_DEVICE_DURATION.format(phase) for phase in names.PHASES}
 _start_of = attrgetter("start_ns")
 
 
@@ -79,7 +78,8 @@ def summarise(period: Period, number: int) -> StepSummary:
 
     phases = phase_times(period) if period.ranges or period.earlier_data_ns else {}
     if noted:
-        phases |= {phase: count(name) for phase, name in _DEVICE_NAMES.items() if name in noted}
+        on_device = names.PHASE_DEVICE_DURATIONS.items()
+        phases |= {phase: count(name) for phase, name in on_device if name in noted}
     return StepSummary(
         number=number,
         start_ns=period.start_ns + period.clock_offset_ns,

@@ -212,9 +212,9 @@ class Stepping(ABC):
         if error is not None:
             raise error
 
-    def _note(self, note: Note, at_ns: int = 0, spans: int = 0) -> None:
+    def _note(self, note: Note, time_ns: int = 0, spans: int = 0) -> None:
         if self._recording is not None:
-            self._recording.journal.note(note, at_ns, spans)
+            self._recording.journal.note(note, time_ns, spans)
 
     def _count(self, samples: object, tokens: object) -> None:
         for name, value in ((names.SAMPLES, samples), (names.TOKENS, tokens)):

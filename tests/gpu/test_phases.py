@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import otelprof
-from tests.support.cuda import MS, BusyModel, device_ms, keep_busy
+from tests.support.cuda import BusyModel, device_ms, keep_busy
+from tests.support.simulated import MS
 
 pytestmark = pytest.mark.gpu
 
@@ -107,7 +108,7 @@ def test_phases_follow_the_stream_that_the_job_uses(shipped):
 
 
 GRAPHS = """
-    import contextlib, sys, torch, otelprof
+    import sys, torch, otelprof
     from torch import nn
     def train(how, prof):
         torch.manual_seed(0)

@@ -6,7 +6,8 @@ from torch import nn
 
 import otelprof
 import otelprof.torch
-from tests.support.cuda import MS, BusyModel
+from tests.support.cuda import BusyModel
+from tests.support.simulated import MS
 from tests.support.spans import step_of
 
 pytestmark = pytest.mark.gpu
@@ -116,7 +117,7 @@ def test_nvtx_ranges_and_emit_nvtx(jobs, shipped):
     assert spans.above(spans.one("ours"))[0] == "torch's"
 
 
-def test_an_unmodified_script_and_its_report(jobs, shipped, tmp_path):
+def test_an_unmodified_scripts_window_has_kernels(jobs, shipped):
     source = """
         import torch
         model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(4))).cuda()

@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-MS = 1_000_000
+from tests.support.simulated import MS
 
 
 @functools.cache

@@ -33,7 +33,6 @@ _MAX_UNREAD_EVENTS = 8 * MAX_EVENTS_IN_STEP
 _READ_TOGETHER, _READ_EVERY_S = 16, 0.25
 _MEMORY_EVERY_S = 1.0
 _DEFAULT_STREAM = 0
-_NAMES = {phase: names.PHASE_DEVICE_DURATION.format(phase) for phase in names.PHASES}
 
 # An event, and the phase that runs from it to the next.
 _Mark = tuple[Any, str | None]
@@ -241,7 +240,8 @@ class DeviceClock:
             totals = {names.STEP_DEVICE_DURATION: _between(began, marks[-1][0])}
             for (start, phase), (end, _) in pairwise(marks):
                 if phase is not None:
-                    totals[_NAMES[phase]] = totals.get(_NAMES[phase], 0) + _between(start, end)
+                    name = names.PHASE_DEVICE_DURATIONS[phase]
+                    totals[name] = totals.get(name, 0) + _between(start, end)
             self._pool += [event for event, _ in marks[:-1]]
             journal.note(Annotated(tuple(totals.items()), step=number, lap=lap))
 
