@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from otelprof import _attributes as names
 from otelprof._guard import warn_once
@@ -13,14 +13,14 @@ from otelprof._version import __version__
 
 
 class Identity(Struct, frozen=True, kw_only=True):
-    run_id: str
-    attempt: int = 0
+    run_id: str = field(name="run_id")
+    attempt: int = field(name="attempt", default=0)
     # Tells apart launches that reuse a run id. Ranks share traces only if they agree on it.
-    launch: str = ""
-    rank: int = 0
-    local_rank: int | None = None
-    world_size: int | None = None
-    role: str | None = None
+    launch: str = field(name="launch", default="")
+    rank: int = field(name="rank", default=0)
+    local_rank: int | None = field(name="local_rank", default=None)
+    world_size: int | None = field(name="world_size", default=None)
+    role: str | None = field(name="role", default=None)
 
 
 def configured_resource(

@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 _REMEMBERED_STEPS = 64
 _LEAST_STEPS = 8
@@ -18,10 +18,10 @@ SHIPPED_PER_BLOCK = 3
 class Pace(Struct):
     """Slow steps count too, so that a lasting change becomes the baseline."""
 
-    durations_ns: list[int] = []
+    durations_ns: list[int] = field(name="durations_ns", default_factory=list)
     # Disturbed steps too: the best guess until there are others.
-    latest_ns: int = 0
-    on_device: bool = False
+    latest_ns: int = field(name="latest_ns", default=0)
+    on_device: bool = field(name="on_device", default=False)
 
     @property
     def usual_ns(self) -> int:
@@ -53,9 +53,9 @@ class Pace(Struct):
 class Quota(Struct):
     """Counts in blocks of step numbers and not of time, so that ranks tend to choose alike."""
 
-    block: int = -1
-    first_ordinal: int = 0
-    used: dict[str, int] = {}
+    block: int = field(name="block", default=-1)
+    first_ordinal: int = field(name="first_ordinal", default=0)
+    used: dict[str, int] = field(name="used", default_factory=dict)
 
     def admit(self, reason: str, step: int, ordinal: int) -> bool:
         """`ordinal` counts the steps run, which renews the quota of a loop that repeats numbers."""

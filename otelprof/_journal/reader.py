@@ -5,7 +5,7 @@ import zlib
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from otelprof._spool import folder
 from otelprof._spool.records import (
@@ -34,9 +34,9 @@ _decode = msgspec.msgpack.Decoder(Note).decode
 
 class Position(Struct):
     # None until a segment is seen: a spool that was made again does not start at zero.
-    segment: int | None = None
-    offset: int = 0
-    last_ns: int = 0
+    segment: int | None = field(name="segment", default=None)
+    offset: int = field(name="offset", default=0)
+    last_ns: int = field(name="last_ns", default=0)
 
 
 def _note_at(data: bytes, offset: int) -> tuple[Note, int] | None:

@@ -18,16 +18,16 @@ _MAX_LOSSES = 5
 
 class Checkpoint(Struct, kw_only=True):
     # The manifest's, because a deleted spool is made again at the same path.
-    nonce: bytes
-    state: State
-    position: Position = field(default_factory=Position)
+    nonce: bytes = field(name="nonce")
+    state: State = field(name="state")
+    position: Position = field(name="position", default_factory=Position)
     # Requests from this number on were made after the checkpoint, and will be made again.
-    next_request: int = 0
-    recorded: int = 0
-    folded: int = 0
-    dropped: int = 0
-    windows_lost: int = 0
-    losses: list[str] = []
+    next_request: int = field(name="next_request", default=0)
+    recorded: int = field(name="recorded", default=0)
+    folded: int = field(name="folded", default=0)
+    dropped: int = field(name="dropped", default=0)
+    windows_lost: int = field(name="windows_lost", default=0)
+    losses: list[str] = field(name="losses", default_factory=list)
 
     def lose(self, spans: int, why: str) -> None:
         """Count spans that never became requests."""
