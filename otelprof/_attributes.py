@@ -116,6 +116,16 @@ TOKENS = _define("otelprof.tokens", "`rank` spans", "Tokens done in the step.")
 COMPILATIONS = _define("otelprof.compile.count", "`rank` spans", "Compilations in the step.")
 RECOMPILED = _define("otelprof.compile.recompiled", "`compile` spans", "It was compiled before.")
 PAUSED = _define("otelprof.paused_ns", "`rank` spans", "How long otelprof held the job before it.")
+WINDOW_CUT_SHORT = _define(
+    "otelprof.window.cut_short",
+    "`rank` spans",
+    "Why the window ended early, so that later operators of this step are missing.",
+)
+KERNELS_UNTRACED = _define(
+    "otelprof.kernels.untraced",
+    "`rank` spans",
+    "Why this step on a GPU has no kernels, and how to get them.",
+)
 
 REASON = _define(
     "otelprof.reason",

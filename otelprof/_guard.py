@@ -6,6 +6,8 @@ import signal
 import traceback
 from types import TracebackType
 
+from otelprof._secrets import mask_passwords
+
 log = logging.getLogger("otelprof")
 
 # The test suite sets this, so that a swallowed bug fails a test.
@@ -14,7 +16,7 @@ _said: set[str] = set()
 
 
 def warn(message: str) -> None:
-    log.warning("otelprof: %s", message)
+    log.warning("otelprof: %s", mask_passwords(message))
 
 
 def warn_once(topic: str, message: str) -> None:

@@ -72,7 +72,10 @@ def parse_ranks(value: Any) -> tuple[int, ...]:
             ranks: list[int] = []
             for part in value.split(","):
                 first, dash, last = part.partition("-")
-                ranks += range(int(first), min(int(last if dash else first), MAX_RANKS) + 1)
+                lowest, highest = int(first), int(last if dash else first)
+                if lowest > highest:
+                    raise ValueError
+                ranks += range(lowest, min(highest, MAX_RANKS) + 1)
         else:
             ranks = [_whole(0)(rank) for rank in ([value] if isinstance(value, int) else value)]
     except (TypeError, ValueError):
@@ -124,6 +127,9 @@ class Settings:
     headers: dict[str, str] | None = _setting(
         None, parse_pairs, "Request headers, as a mapping or k=v,k2=v2.", secret=True
     )
+    headers_file: str | None = _setting(
+        None, _text, "A file of further headers. It is read again, so a token can be rotated."
+    )
     exporter: str | None = _setting(
         None, _exporter, "otlp, console, none, or module:factory that returns an SDK SpanExporter."
     )
@@ -144,6 +150,21 @@ class Settings:
     )
     max_window_steps: int | None = _setting(
         20, _limit, "With no schedule, the framework's profiler stops after this many steps."
+    )
+    max_window_bytes: int = _setting(
+        1 << 29,
+        _whole(0),
+        "A window ends early once it would add about this much to the job's memory. "
+        "0 for no limit.",
+    )
+    kernels: bool | None = _setting(
+        None,
+        _switch,
+        "Trace a GPU's kernels in windows. By default all windows do, except those of the "
+        "default schedule.",
+    )
+    record_values: bool = _setting(
+        False, _switch, "Send the numbers that operators were called with, which can be your data."
     )
     max_events_per_step: int = _setting(
         1000, _whole(0), "Marks and debug events kept in a step. The rest are counted."
@@ -183,6 +204,7 @@ class Options(TypedDict, total=False):
     endpoint: str | None
     protocol: str | None
     headers: Mapping[str, str] | str | None
+    headers_file: str | os.PathLike[str] | None
     exporter: str | None
     service_name: str | None
     run_id: str | None
@@ -192,6 +214,9 @@ class Options(TypedDict, total=False):
     ranks_per_trace: int
     max_trace_bytes: int
     max_window_steps: int | None
+    max_window_bytes: int
+    kernels: bool | None
+    record_values: bool
     max_events_per_step: int
     profile_ranks: Any
     phases: bool
@@ -206,6 +231,10 @@ class Options(TypedDict, total=False):
 
 
 DEFINITIONS = {definition.name: definition for definition in fields(Settings)}
+
+
+def is_switch(name: str) -> bool:
+    return DEFINITIONS[name].metadata["parse"] is _switch
 
 
 def variable_of(name: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from otelprof._settings import DEFINITIONS, variable_of
+from otelprof._settings import DEFINITIONS, is_switch, variable_of
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -23,7 +23,7 @@ def setting_options(*settings: str) -> Callable[[_Command], _Command]:
             flag = name.replace("_", "-")
             default = "" if definition.default is None else f"; default: {definition.default}"
             command = click.option(
-                f"--{flag}/--no-{flag}" if isinstance(definition.default, bool) else f"--{flag}",
+                f"--{flag}/--no-{flag}" if is_switch(name) else f"--{flag}",
                 default=None,
                 help=f"{definition.metadata['doc']} [{variable_of(name)}{default}]",
             )(command)

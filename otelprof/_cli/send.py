@@ -35,6 +35,7 @@ from otelprof._ship.patience import Patience
     help="How many files to convert at once. [default: one a core, up to 8]",
 )
 @setting_options(*DELIVERY, "run_id", "service_name", "role", "max_trace_bytes", "ranks_per_trace")
+@setting_options("record_values")
 def command(
     paths: Sequence[str],
     out: str | None,

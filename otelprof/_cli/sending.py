@@ -74,9 +74,8 @@ class Sending:
     def files(
         self, paths: Sequence[Path], *, step_range: str | None, shift_to_now: bool, jobs: int | None
     ) -> None:
-        with closing(
-            ConverterPool(min(jobs or default_jobs(paths), len(paths)), step_range)
-        ) as pool:
+        size = min(jobs or default_jobs(paths), len(paths))
+        with closing(ConverterPool(size, step_range, self._settings.record_values)) as pool:
             surveyed = self._survey(pool, paths)
             outlines = [item for items in surveyed.values() for item in items]
             placements = iter(

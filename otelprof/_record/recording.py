@@ -33,8 +33,8 @@ from otelprof._spool.documents import (
     read_status,
     write_document,
 )
+from otelprof._spool.notices import NoticeReader
 from otelprof._spool.records import Began, Stacks, Stopped, WindowClosed
-from otelprof._spool.survey import prune_abandoned
 
 _TEND_EVERY_S = 0.5
 _WAIT_POLL_S = 0.02
@@ -99,6 +99,7 @@ class Recording:
         name = f"{folder.SPOOL_PREFIX}{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
         self.spool = folder.spool_root(settings) / name
         self._watched = [str(self.spool / name) for name in _WATCHED]
+        self._notices = NoticeReader(self.spool)
         self._lock: locks.Lock | None = None
         self._make_spool()
         self.journal = Journal(
@@ -189,13 +190,6 @@ class Recording:
                 tables.listeners.remove(self.journal)
 
     def _tend(self) -> None:
-        with guard("removing abandoned spools"):
-            if removed := prune_abandoned(self.spool.parent, self._settings.max_spool_bytes):
-                spans = sum(spool.books.spooled for spool in removed)
-                warn(
-                    f"removed {len(removed)} abandoned spool(s) with at least {spans:,} unsent "
-                    f"spans from {self.spool.parent}: they were too old, too many or too large"
-                )
         for rounds in itertools.count():
             if self._leaving.acquire(timeout=_TEND_EVERY_S):
                 return
@@ -206,6 +200,7 @@ class Recording:
                 if not self._left:
                     self._repair()
                     self._answer_requests()
+                    self._print_notices()
                     gc_hook.flush()
                     if checks_up and (memory := process_memory()):
                         self.journal.note(memory)
@@ -216,7 +211,7 @@ class Recording:
         """A quick look, because the job cannot run Python while this thread does."""
         manifest, capture, stacks = self._watched
         return (
-            not (self.journal.trouble or gc_hook.waiting)
+            not (self.journal.trouble or gc_hook.waiting or self._notices.has_new())
             and os.access(manifest, os.F_OK)
             and not (os.access(capture, os.F_OK) or os.access(stacks, os.F_OK))
             and (self._shipper is None or self._shipper.running)
@@ -258,6 +253,10 @@ class Recording:
             folder.remove_file(request)
             self.journal.note(Stacks(_python_stacks(self._stepping_thread)))
 
+    def _print_notices(self) -> None:
+        for notice in self._notices.take_new():
+            warn(notice)
+
     def _await_delivery(self, deadline: float) -> Status:
         while not (status := read_status(self.spool)).done and time.monotonic() < deadline:
             if self.journal.unreported and self._lock is not None:
@@ -272,6 +271,7 @@ class Recording:
         return status
 
     def _report(self, status: Status) -> None:
+        self._print_notices()
         if gap := self.journal.unreported:
             status.books.recorded += gap.spans
             status.books.dropped += gap.spans

@@ -14,6 +14,7 @@ from typing import Any
 from otelprof import _attributes as names
 from otelprof._guard import pass_on_if_signalled
 from otelprof._model import Attributes, Scalar, Value
+from otelprof._secrets import mask_passwords
 from otelprof._spool.records import Failure
 
 MAX_TEXT_CHARS = 2048
@@ -54,7 +55,7 @@ def _scalar(value: Any) -> Scalar:
     if kind is bool:
         return bool(value)
     if isinstance(value, _SAFE_TO_PRINT):
-        return text(str(value))
+        return text(mask_passwords(str(value)[: 2 * MAX_TEXT_CHARS]))
     if isinstance(value, str):
         return text(str.__str__(value)[:MAX_TEXT_CHARS] + "")
     if isinstance(value, int):
@@ -184,10 +185,10 @@ def failure_of(error: BaseException | None) -> Failure | None:
     kind = type(error)
     name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
     try:
-        message = text(str(error))
+        message = text(mask_passwords(str(error)[: 2 * MAX_TEXT_CHARS]))
     except Exception:
         message = "<unprintable>"
-    frames = "".join(traceback.format_tb(error.__traceback__, -_STACK_FRAMES))
+    frames = mask_passwords("".join(traceback.format_tb(error.__traceback__, -_STACK_FRAMES)))
     # Backends cut long values at the end, which is where a traceback says most.
     return Failure(
         text(name), message, text(frames[-(MAX_TEXT_CHARS - 256) :] + f"{name}: {message}")

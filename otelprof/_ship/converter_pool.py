@@ -41,7 +41,7 @@ def default_jobs(paths: Sequence[Path]) -> int:
 class ConverterPool:
     """A file stays with the converter that surveyed it, which may still hold its timelines."""
 
-    def __init__(self, jobs: int, step_range: str | None) -> None:
+    def __init__(self, jobs: int, step_range: str | None, record_values: bool = False) -> None:
         self._converters: list[_AnyConverter] = [
             RemoteConverter(step_range) if jobs > 1 else Converter(step_range) for _ in range(jobs)
         ]

@@ -29,6 +29,7 @@ class Policy(Struct, kw_only=True):
     capture_after_slow: bool
     capture_cooldown_s: float
     stall_timeout_s: float | None
+    record_values: bool = False
 
 
 class Manifest(Struct, kw_only=True):
