@@ -6,6 +6,7 @@ from otelprof import _attributes as names
 from otelprof._journal.measure import phase_times
 from otelprof._journal.state import Happening, Period, Recorded
 from otelprof._model import Attributes, Detail, Lane, Mark, Site, Slice, Step, Timeline, Value
+from otelprof._secrets import mask_passwords
 from otelprof._spool.records import Failure, Label, Thread
 
 _MAX_CACHED = 10_000
@@ -14,12 +15,13 @@ _LEAST_GC_NS = 1_000_000
 
 
 def _failed(failure: Failure, time_ns: int, lane: Lane) -> tuple[Mark, str]:
+    message = mask_passwords(failure.message)
     attributes = (
         (names.EXCEPTION_TYPE, failure.type),
-        (names.EXCEPTION_MESSAGE, failure.message),
-        (names.EXCEPTION_STACK, failure.stack),
+        (names.EXCEPTION_MESSAGE, message),
+        (names.EXCEPTION_STACK, mask_passwords(failure.stack)),
     )
-    status = f"{failure.type}: {failure.message}" if failure.message else failure.type
+    status = f"{failure.type}: {message}" if message else failure.type
     return Mark("exception", time_ns, lane, attributes), status
 
 
@@ -45,7 +47,7 @@ def worth_drawing(period: Period) -> list[Recorded]:
 
     drawn = [item for item in period.ranges if item.label.phase and adds_something(item)]
     # Outside a step, the fetch that finds the loader empty should not make a trace by itself.
-    if period.number is None and not named and not period.events:
+    if period.number is None and not (named or period.events or period.folded_count):
         return [item for item in drawn if item.unfinished or item.label.kind == "compile"]
     return named + drawn
 

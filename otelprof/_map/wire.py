@@ -4,6 +4,8 @@ import math
 import re
 import struct
 
+from otelprof._secrets import mask_passwords
+
 # Tempo's default `max_attribute_bytes`. It cuts silently; we show that we did.
 MAX_TEXT_BYTES = 2048
 MAX_ARRAY_BYTES = 16 * 1024
@@ -34,7 +36,11 @@ def delimited(tag: bytes, body: bytes) -> bytes:
 
 
 def utf8(text: str, max_bytes: int = MAX_TEXT_BYTES, keep_end: bool = False) -> bytes:
-    """Valid UTF-8 that fits. `keep_end` cuts from the middle, since a stack ends with its cause."""
+    """Valid UTF-8 that fits, with passwords masked. All text that is sent passes through here.
+
+    `keep_end` cuts from the middle, since a stack ends with its cause.
+    """
+    text = mask_passwords(text, may_be_cut=False)
     try:
         encoded = text.encode()
     except UnicodeEncodeError:
@@ -60,7 +66,8 @@ def any_value(value: object, length_limit: int | None, keep_end: bool = False) -
     text = _as_text(value)
     if length_limit is None:
         return delimited(b"\x0a", utf8(text, keep_end=keep_end))
-    return delimited(b"\x0a", utf8(text[:length_limit], max_bytes=1 << 62))
+    cut = mask_passwords(text, may_be_cut=False)[:length_limit]
+    return delimited(b"\x0a", utf8(cut, max_bytes=1 << 62))
 
 
 def _is_plain(value: object) -> bool:

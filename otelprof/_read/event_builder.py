@@ -10,6 +10,7 @@ from msgspec import Raw
 from otelprof import _attributes as names
 from otelprof._model import Attributes, Detail, Kind, Lane, Mark, Site, Slice, Timeline
 from otelprof._read.anchor import last_ns
+from otelprof._read.arguments import CALL_ID
 from otelprof._read.event_lanes import Lanes, Place
 from otelprof._read.event_sites import Describer, kind_of, launch_family
 from otelprof._read.event_stream import ABSENT, Event, text_of, value_of
@@ -37,7 +38,7 @@ _decode_integers = msgspec.json.Decoder(list[int]).decode
 
 
 class Builder:
-    def __init__(self, base_ns: int, has_devices: bool) -> None:
+    def __init__(self, base_ns: int, has_devices: bool, record_values: bool) -> None:
         self.base_ns = base_ns
         self.slices: list[Slice] = []
         self.marks: list[Mark] = []
@@ -53,7 +54,7 @@ class Builder:
         self.long_names = False
         self.unfinished: list[Slice] = []
         self._has_devices = has_devices
-        self._describer = Describer()
+        self._describer = Describer(record_values)
         self._sites: dict[bytes, Site] = {}
         self._mark_sites: dict[bytes, tuple[str, Lane, Attributes]] = {}
         self._cached_bytes = 0
@@ -97,12 +98,12 @@ class Builder:
             category, args = event.cat, event.args
             kind = kinds.get(category) or self._learn(category)
             pop = args.pop
-            external = sequence = correlation = None
+            external = sequence = correlation = call_id = None
             if kind == "op" or kind == "range":
                 external = pop("External id", None)
                 sequence = pop("Sequence number", None)
                 pop("Ev Idx", None)
-                pop("Record function id", None)
+                call_id = pop(CALL_ID, None)
                 pop("Fwd thread id", None)
             elif kind == "python":
                 pop("Ev Idx", None)
@@ -119,7 +120,7 @@ class Builder:
             if site is None:
                 if category == "Trace" and text_of(event.pid) in ("Spans", "Traces"):
                     continue  # It wraps the recording, and is not work.
-                site = sites[self._remember(key)] = self._site(event, kind)
+                site = sites[self._remember(key)] = self._site(event, kind, call_id is not None)
 
             item = Slice(site, start, end)
             try:
@@ -268,7 +269,7 @@ class Builder:
         detail = self._sequences[number] = Detail(((names.SEQUENCE, number),))
         return detail
 
-    def _site(self, event: Event, kind: Kind) -> Site:
+    def _site(self, event: Event, kind: Kind, has_call_id: bool = False) -> Site:
         args = event.args
         self.long_names |= len(event.name) > MAX_TEXT and len(text_of(event.name)) > MAX_TEXT
         if not event.cat:
@@ -283,7 +284,7 @@ class Builder:
         if kind != "other" and not on_device:
             self.lanes.hosts[place.pid] = None
         name, kind, attributes, flops = self._describer.slice(
-            text_of(event.name), event.cat, kind, args, on_device
+            text_of(event.name), event.cat, kind, args, on_device, has_call_id
         )
         site = Site(name, kind, self.lanes.at(place), attributes)
         if flops:

@@ -9,6 +9,7 @@ from msgspec import Raw
 from otelprof import _attributes as names
 from otelprof._model import Attributes, Kind, Value
 from otelprof._read import tensors
+from otelprof._read.arguments import without_values
 from otelprof._read.event_stream import value_of
 from otelprof._read.fields import attribute_value, whole
 from otelprof._read.frames import frame_attributes, stack_attributes
@@ -61,16 +62,23 @@ def launch_family(category: str) -> str | None:
 
 
 class Describer:
-    def __init__(self) -> None:
+    def __init__(self, record_values: bool) -> None:
+        self._record_values = record_values
         # Alike sites share their pairs, which matters when some arg differs in every event.
         self._pairs: dict[tuple[str, type, Value], tuple[str, Value]] = {}
         self._names: dict[str, tuple[str, Attributes]] = {}
 
     def slice(
-        self, name: str, category: str, kind: Kind, raw: dict[str, Raw], on_device: bool
+        self,
+        name: str,
+        category: str,
+        kind: Kind,
+        raw: dict[str, Raw],
+        on_device: bool,
+        has_call_id: bool,
     ) -> tuple[str, Kind, Attributes, int]:
         """A site's name, kind and attributes, and its FLOPs, to be added if they were asked for."""
-        args = {key: value_of(value) for key, value in raw.items()}
+        args = self._decode(raw, has_call_id)
         name, volatile = self._split(name)
         found: dict[str, Value] = dict(volatile)
         flops = 0
@@ -84,7 +92,7 @@ class Describer:
         else:
             shapes = args.get("Input Dims", args.get("Input dims"))
             if isinstance(shapes, list):
-                flops = tensors.flops(name, shapes, args.get("Concrete Inputs"))
+                flops = tensors.flops(name, shapes, raw.get("Concrete Inputs"))
             found |= _inputs(args, shapes)
             found |= _collective(name, kind, args, shapes, found)
             if kind == "range" and _BACKEND_CALL.match(name):
@@ -101,7 +109,7 @@ class Describer:
         return name, kind, self._with_rest(found, args), flops
 
     def mark(self, name: str, category: str, raw: dict[str, Raw]) -> tuple[str, Attributes]:
-        args = {key: value_of(value) for key, value in raw.items()}
+        args = self._decode(raw)
         name, volatile = self._split(name)
         found: dict[str, Value] = dict(volatile)
         if name in ("[memory]", "[OutOfMemory]"):
@@ -113,6 +121,10 @@ class Describer:
         elif category:
             found[names.CATEGORY] = clean_text(category)
         return name, self._with_rest(found, args)
+
+    def _decode(self, raw: dict[str, Raw], has_call_id: bool = False) -> dict[str, Any]:
+        allowed = raw if self._record_values else without_values(raw, has_call_id)
+        return {key: value_of(value) for key, value in allowed.items()}
 
     def _split(self, name: str) -> tuple[str, Attributes]:
         if len(self._names) > 4096:

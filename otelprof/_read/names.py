@@ -4,6 +4,7 @@ import re
 
 from otelprof import _attributes as names
 from otelprof._model import Attributes, Value
+from otelprof._secrets import mask_passwords
 
 # Real kernel names approach 2,000 characters, and whole HLO instructions pass that.
 MAX_TEXT = 8192
@@ -19,7 +20,11 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{4,16}(?=>\Z)")
 
 
 def clean_text(text: str) -> str:
-    """Text that encodes as UTF-8 and is at most `MAX_TEXT` characters, ending in `…` if cut."""
+    """Text that encodes as UTF-8 and is at most `MAX_TEXT` characters, ending in `…` if cut.
+
+    Passwords are masked first, as a cut could make one unrecognisable.
+    """
+    text = mask_passwords(text[: 2 * MAX_TEXT], may_be_cut=False)
     if len(text) > MAX_TEXT:
         text = text[: MAX_TEXT - 1] + "…"
     return without_surrogates(text)

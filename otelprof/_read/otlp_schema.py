@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from otelprof._model import Scalar, Value
 from otelprof._read.names import clean_text
+from otelprof._secrets import mask_passwords
 
 
 class _Message(Struct, rename="camel", gc=False):
@@ -47,7 +48,7 @@ class Status(_Message):
     @property
     def error(self) -> str | None:
         failed = self.code in (2, "2", "STATUS_CODE_ERROR")
-        return clean_text(self.message or "error") if failed else None
+        return mask_passwords(clean_text(self.message or "error")) if failed else None
 
 
 class Span(_Message):

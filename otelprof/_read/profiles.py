@@ -38,11 +38,15 @@ class Unrelated(InputError):
     """A JSON or SQLite file that seems sound, and is about something else."""
 
 
-def read_profile(path: Path, *, step_range: str | None = None) -> list[Timeline]:
+def read_profile(
+    path: Path, *, step_range: str | None = None, record_values: bool = False
+) -> list[Timeline]:
     """The timeline of each process in a profile of any format. Raises `InputError`."""
     form = format_of(path, thorough=True)
     reader = import_module(f"otelprof._read.{form}")
-    timelines: list[Timeline] = getattr(reader, f"read_{form}")(path)
+    # No other format holds the values that operators were called with.
+    options = {"record_values": record_values} if form == "trace_events" else {}
+    timelines: list[Timeline] = getattr(reader, f"read_{form}")(path, **options)
     if step_range and timelines:
         apply_step_range(timelines, step_range)
     return timelines

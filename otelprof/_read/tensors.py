@@ -3,6 +3,9 @@
 from math import prod
 from typing import Any, TypeGuard
 
+from msgspec import Raw
+
+from otelprof._read.event_stream import value_of
 from otelprof._read.fields import json_text
 from otelprof._read.names import clean_text
 
@@ -72,7 +75,7 @@ def is_contiguous(shape: Any, strides: Any) -> bool:
     return True
 
 
-def flops(name: str, shapes: list[Any], concrete: Any) -> int:
+def flops(name: str, shapes: list[Any], concrete: Raw | None) -> int:
     """torch's own estimate, which its exported file leaves out. Zero where it has no formula."""
     count = 0
     if name in ("aten::add", "aten::mul") and shapes and is_shape(shapes[0]):
@@ -81,8 +84,8 @@ def flops(name: str, shapes: list[Any], concrete: Any) -> int:
         pair = shapes[1:3] if "add" in name else shapes[:2]
         if len(pair) == 2 and all(is_shape(shape) and len(shape) > 1 for shape in pair):
             count = 2 * prod(pair[0]) * pair[1][-1]
-    elif name == "aten::conv2d" and isinstance(concrete, list):
-        count = _conv2d_flops(shapes, concrete)
+    elif name == "aten::conv2d" and concrete and isinstance(values := value_of(concrete), list):
+        count = _conv2d_flops(shapes, values)
     return count if 0 < count < 2**63 else 0
 
 

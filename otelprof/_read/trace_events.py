@@ -36,10 +36,10 @@ _LAST_FIELD_BASE = re.compile(rb'"baseTimeNanoseconds": *(\d{19})\s*\}\s*\Z')
 _MAX_METADATA = 100
 
 
-def read_trace_events(path: Path) -> list[Timeline]:
+def read_trace_events(path: Path, record_values: bool = False) -> list[Timeline]:
     with open_source(path) as source, _collector_off():
         stream = EventStream(source)
-        builder = Builder(_early_base(stream, source), has_devices=_may_have_devices(stream))
+        builder = Builder(_early_base(stream, source), _may_have_devices(stream), record_values)
         for events in stream:
             builder.add(events)
         header = {

@@ -49,8 +49,8 @@ class Tally(Struct, frozen=True):
 class Converter:
     """Whatever goes wrong with a file is raised as an `InputError` that names it."""
 
-    def __init__(self, step_range: str | None = None) -> None:
-        self._step_range = step_range
+    def __init__(self, step_range: str | None = None, record_values: bool = False) -> None:
+        self._step_range, self._record_values = step_range, record_values
         self._held: dict[Path, list[Timeline]] = {}
         self._surveyed: dict[Path, list[Outline]] = {}
 
@@ -92,7 +92,9 @@ class Converter:
         held = sum(len(item.slices) for items in self._held.values() for item in items)
         while held > _HELD_SLICES:
             held -= sum(len(item.slices) for item in self._held.popitem()[1])
-        timelines = read_profile(path, step_range=self._step_range)
+        timelines = read_profile(
+            path, step_range=self._step_range, record_values=self._record_values
+        )
         if not any(item.steps or item.slices or item.marks for item in timelines):
             problems = [problem for item in timelines for problem in item.problems]
             raise InputError("; ".join([f"{path}: it holds no events", *problems]))

@@ -42,8 +42,9 @@ class ConverterPool:
     """A file stays with the converter that surveyed it, which may still hold its timelines."""
 
     def __init__(self, jobs: int, step_range: str | None, record_values: bool = False) -> None:
+        kind = RemoteConverter if jobs > 1 else Converter
         self._converters: list[_AnyConverter] = [
-            RemoteConverter(step_range) if jobs > 1 else Converter(step_range) for _ in range(jobs)
+            kind(step_range, record_values) for _ in range(jobs)
         ]
         self._owners: dict[Path, _AnyConverter] = {}
         self._closed = threading.Event()

@@ -26,7 +26,7 @@ def send_dropped_file(
     id or `folder` (by default their own). What that needs is remembered in a hidden file in
     `records` (by default the folder of the spools).
     """
-    converter = Converter()
+    converter = Converter(record_values=settings.record_values)
     survey = converter.survey(path)
     for problem in survey.problems:
         warn(f"{path}: {problem}")

@@ -21,8 +21,8 @@ _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serv
 class RemoteConverter:
     """If the process dies, as when it runs out of memory, only the file in hand is lost."""
 
-    def __init__(self, step_range: str | None) -> None:
-        self._step_range = step_range
+    def __init__(self, step_range: str | None, record_values: bool) -> None:
+        self._options = step_range, record_values
         self._closed = False
         self._start()
 
@@ -54,7 +54,7 @@ class RemoteConverter:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self._pipe.send(self._step_range)
+        self._pipe.send(self._options)
 
     def _ask(self, path: Path, placements: Sequence[Placement] | None) -> Iterator[Any]:
         try:
@@ -75,7 +75,7 @@ class RemoteConverter:
 def serve() -> None:
     """Answer each question with its results and then None, or with an error's message."""
     with suppress(EOFError, OSError), Connection(int(sys.argv[1])) as pipe:
-        converter = Converter(pipe.recv())
+        converter = Converter(*pipe.recv())
         while True:
             path, placements = pipe.recv()
             try:

@@ -95,7 +95,8 @@ class Packer:
             self.spent.append(file)
         if closed.file and not loss:
             try:
-                timeline = merge(file.read(), lot.periods, closed.steps_before, self._drawing)
+                window = file.read(self._manifest.policy.record_values)
+                timeline = merge(window, lot.periods, closed.steps_before, self._drawing)
                 totals = self._stage(map_timeline(timeline, placement), detail=True)
             except Exception as error:
                 file.set_aside()

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import os
+from functools import partial
 from pathlib import Path
 
 from otelprof._errors import InputError
@@ -20,7 +21,7 @@ class WindowFile:
         self._path = spool / folder.window_name(window)
         self._attempts = self._path.with_suffix(_ATTEMPTS_SUFFIX)
 
-    def read(self) -> Timeline:
+    def read(self, record_values: bool) -> Timeline:
         """Raises `InputError` with the reason that the window is lost."""
         # Most shippers wait long for their first window, and the readers take memory.
         from otelprof._read.profiles import read_profile
@@ -33,7 +34,8 @@ class WindowFile:
             raise InputError(f"its file was refused: {error}") from None
         if self._count_attempt() > _MAX_ATTEMPTS:
             raise InputError(f"the shipper ended {_MAX_ATTEMPTS} times while reading it")
-        timeline, *others = read_profile(self._path) or [Timeline()]
+        read = partial(read_profile, record_values=True) if record_values else read_profile
+        timeline, *others = read(self._path) or [Timeline()]
         for other in others:
             timeline.steps += other.steps
             timeline.slices += other.slices
