@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from otelprof import _attributes as names
 from otelprof._analyse.summary import StepSummary
-from otelprof._journal import ranges
+from otelprof._journal import outside, ranges
 from otelprof._journal.measure import device_ns, summarise
 from otelprof._journal.state import Period, State
 from otelprof._spool import folder
@@ -20,8 +20,6 @@ _DEVICE_QUIET_NS, _DEVICE_QUIET_STEPS = 10 * _SECOND, 4
 _MAX_SETTLING = 256
 _MAX_RECENT = 128
 _START_UP_STEPS = 3
-_OUTSIDE_EVERY_NS = 30 * _SECOND
-_OUTSIDE_RANGES = 10_000
 # A first step that passes either of these is taken for a job that has no steps.
 _STEPLESS_AFTER_NS = 600 * _SECOND
 _STEPLESS_AFTER_RANGES = 40_000
@@ -59,14 +57,8 @@ class Lots:
             yield from self._release(state.settling.pop(0))
         yield from self._windows()
         self._spill(now_ns)
-        outside = state.outside
-        if outside.ranges or outside.events:
-            outside.closed_ns = outside.closed_ns or now_ns
-            due = now_ns - outside.closed_ns >= _OUTSIDE_EVERY_NS
-            if hurry or due or len(outside.ranges) + len(outside.events) >= _OUTSIDE_RANGES:
-                state.outside = Period(clock_offset_ns=outside.clock_offset_ns)
-                outside.serial = state.next_serial()
-                yield Lot(key_of(outside), [outside])
+        if (period := outside.take_due(state, now_ns, hurry)) is not None:
+            yield Lot(key_of(period), [period])
 
     def _has_settled(self, period: Period, now_ns: int) -> bool:
         state, age_ns = self._state, now_ns - period.closed_ns
@@ -175,7 +167,7 @@ class Lots:
             state.stepless |= long or len(period.ranges) > _STEPLESS_AFTER_RANGES
             if not state.stepless:
                 return
-        elif now_ns - period.start_ns < _OUTSIDE_EVERY_NS and len(period.ranges) < _OUTSIDE_RANGES:
+        elif now_ns - period.start_ns < outside.EVERY_NS and len(period.ranges) < outside.BATCH:
             return
         _pour(period, state.outside if period.ships else Period())
 

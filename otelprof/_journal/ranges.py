@@ -1,5 +1,7 @@
 """Pairs the beginnings and ends of ranges, and gives each range to a period."""
 
+from collections.abc import Callable
+
 from msgspec.structs import replace
 
 from otelprof import _attributes as names
@@ -84,7 +86,7 @@ def file_range(state: State, item: Recorded) -> None:
         period = origin
     period.ranges.append(item)
     if len(period.ranges) >= MAX_RANGES:
-        _fold_shortest(period)
+        fold_all_but(period, MAX_RANGES // 2, _worth_in_step)
 
 
 def abandon(state: State, stack: list[Recorded]) -> None:
@@ -107,13 +109,15 @@ def still_open(state: State, period: Period) -> list[Recorded]:
     return [item for stack in stacks for item in stack if item.period == period.serial]
 
 
-def _fold_shortest(period: Period) -> None:
-    def worth(item: Recorded) -> tuple[bool, int]:
-        needed = item.failure is not None or item.label.phase is not None
-        return needed, item.end_ns - item.start_ns
+def fold_all_but(period: Period, keep: int, worth: Callable[[Recorded], tuple[bool, int]]) -> None:
+    """Keep the ranges of most worth, and only count the others."""
+    if len(period.ranges) > keep:
+        period.ranges.sort(key=worth, reverse=True)
+        period.folded_count += len(period.ranges) - keep
+        period.folded_ns += sum(item.end_ns - item.start_ns for item in period.ranges[keep:])
+        del period.ranges[keep:]
 
-    period.ranges.sort(key=worth)
-    half = len(period.ranges) // 2
-    period.folded_count += half
-    period.folded_ns += sum(item.end_ns - item.start_ns for item in period.ranges[:half])
-    del period.ranges[:half]
+
+def _worth_in_step(item: Recorded) -> tuple[bool, int]:
+    needed = item.failure is not None or item.label.phase is not None
+    return needed, item.end_ns - item.start_ns

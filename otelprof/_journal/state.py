@@ -121,6 +121,9 @@ class State(Struct, kw_only=True):
     # A window that grew too large to hold.
     abandoned_window: int = field(name="abandoned_window", default=0)
     outside: Period = field(name="outside", default_factory=Period)
+    # How much of its burst the outside work had used, and when. See `outside.py`.
+    outside_used: float = field(name="outside_used", default=0.0)
+    outside_used_at_ns: int = field(name="outside_used_at_ns", default=0)
     # Shells of the steps that have left, for events that come later still.
     recent: list[Period] = field(name="recent", default_factory=list)
     # How many steps later a step's events have been seen to come.

@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from otelprof._identity import Identity
+from otelprof._journal import outside
 from otelprof._journal.assembler import Assembler
 from otelprof._journal.lots import Lots
 from otelprof._journal.reader import JournalReader, Position
@@ -77,3 +78,49 @@ def test_half_written_records_and_restarts_change_nothing(tmp_path, seed):
     # A copy into the mapping goes a word at a time at least.
     cuts = sorted(chance.sample(range(0, len(data), 8), 40))
     assert follow(tmp_path, data, cuts) == at_once
+
+
+STEPLESS = """
+    import sys, time, otelprof
+    with otelprof.profile(phases=False):
+        for number in range(int(sys.argv[1])):
+            with otelprof.range("work"):
+                pass
+        with otelprof.range("long"):
+            time.sleep(0.3)
+        try:
+            with otelprof.range("failed"):
+                raise ValueError
+        except ValueError:
+            pass
+"""
+
+
+@pytest.mark.parametrize("ranges", [15_000, 200_000])
+def test_a_job_with_no_steps_folds_and_counts_past_its_burst(jobs, shipped, ranges):
+    jobs.python(STEPLESS, ranges).finish()
+    spans = shipped()
+    folded = sum(span.attributes.get("otelprof.folded.count", 0) for span in spans)
+    assert len(spans.of_kind("range")) + folded == ranges + 2
+    assert spans.named("long") and spans.named("failed")
+    assert folded == 0 if ranges < outside.BURST else len(spans) < 2 * outside.BURST
+
+
+def test_work_outside_steps_ships_at_its_rate_for_as_long_as_it_goes_on():
+    state = State(identified=Identified(Identity(run_id="r"), True))
+    assembler, lots = Assembler(state, 1000, None), Lots(state, 0, lambda *_: None)
+    assembler.feed([(Defined({1: Label("work")}, []), 0, 1), (Began(None, 0, 1, 0, True), 0, 1)])
+    periods = []
+    for second in range(1, 301):
+        now = second * 10**9
+        for at in range(now, now + 500):
+            assembler.feed([(1 << TYPE_BITS | BEGIN, 1, at), (1 << TYPE_BITS | END, 1, at)])
+            assembler.feed([(Event("mark", 1), 0, at)])
+        periods += (lot.periods[0] for lot in lots.ready(now))
+    assembler.job_stopped()
+    periods += (lot.periods[0] for lot in lots.ready(now))
+    ranges, events = sum(len(p.ranges) for p in periods), sum(len(p.events) for p in periods)
+    assert ranges + sum(period.folded_count for period in periods) == 150_000
+    assert events + sum(period.events_dropped for period in periods) == 150_000
+    allowed = outside.BURST + 300 * outside.PER_SECOND
+    assert 0.9 * allowed < ranges <= allowed and events <= allowed
