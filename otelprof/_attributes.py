@@ -44,7 +44,10 @@ TASK = _define("otelprof.task", "ranges", "The asyncio task's name.")
 CATEGORY = _define("otelprof.category", "`other` spans", "The profile's own category.")
 ARGS_PREFIX = "otelprof.args."
 _define(
-    ARGS_PREFIX + "<field>", "spans from a profile", "A field that has no name of its own here."
+    ARGS_PREFIX + "<field>",
+    "spans from a profile",
+    "A field that has no name of its own here. Operators' argument values, such as "
+    "`Concrete Inputs`, are sent only with `record_values`.",
 )
 
 _WITH_TENSORS = "ops, their kernels, ranges and events given tensors"
@@ -116,6 +119,7 @@ TOKENS = _define("otelprof.tokens", "`rank` spans", "Tokens done in the step.")
 COMPILATIONS = _define("otelprof.compile.count", "`rank` spans", "Compilations in the step.")
 RECOMPILED = _define("otelprof.compile.recompiled", "`compile` spans", "It was compiled before.")
 PAUSED = _define("otelprof.paused_ns", "`rank` spans", "How long otelprof held the job before it.")
+SHIFT = _define("otelprof.shift_ns", "`rank` spans", "How far `--shift-to-now` moved the times.")
 WINDOW_CUT_SHORT = _define(
     "otelprof.window.cut_short",
     "`rank` spans",

@@ -1,5 +1,6 @@
 """`otelprof report`: which rank is slow or stuck, and why."""
 
+import json
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
@@ -101,7 +102,8 @@ def command(
     if html is not None:
         write_page(Path(html), runs, excerpts, report.problems)
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(report)))
+        # As ASCII, no name can steer a terminal or change the direction of its text.
+        click.echo(json.dumps(json.loads(msgspec.json.encode(report)), indent=2))
     else:
         _print(runs)
     if html is not None:

@@ -83,6 +83,8 @@ def _fragment(part: StepWork, metadata: Attributes, placement: Placement) -> Fra
 
     site = Site(f"rank {rank}", "rank", step.lane if step else _HOST)
     own = dict(_totals_attributes(part.totals) + detail.attributes)
+    if shift_ns:
+        own[names.SHIFT] = shift_ns
     attributes = own | {key: value for key, value in metadata if key not in own}
     rank_fields = describer.unique_span(site, tuple(attributes.items()), shared)
     if detail.marks:

@@ -16,7 +16,8 @@ from msgspec import Struct
 from otelprof import _attributes as names
 from otelprof._errors import InputError
 from otelprof._identity import Identity
-from otelprof._model import Attributes, Detail, Kind, Lane, Site, Slice, Step, Value
+from otelprof._model import Attributes, Detail, Kind, Lane, Site, Slice, Step, Timeline, Value
+from otelprof._read.anchor import shift
 from otelprof._read.names import UNNAMED, clean_text
 from otelprof._read.otlp_schema import ResourceSpans, Span, TracesData, plain_attributes
 from otelprof._read.source import HEAD_BYTES, Source, open_source
@@ -47,19 +48,22 @@ def holds_otlp(path: Path) -> bool:
 
 
 class ShippedStep(Struct):
-    """A `rank` span and what lay under it. Work outside any step has `numbered` false."""
+    """A `rank` span and what lay under it. Work outside any step has `numbered` false.
+
+    Times are as they were recorded, whatever `--shift-to-now` made of them.
+    """
 
     step: Step
     numbered: bool
     trace_id: str
     slices: list[Slice] = []
+    folded: int = 0
 
 
 class Process(Struct, eq=False):
     identity: Identity
     host: str | None
     steps: list[ShippedStep] = []
-    folded: int = 0
 
 
 class _Fragment(Struct):
@@ -69,6 +73,8 @@ class _Fragment(Struct):
     slices: dict[str, Slice] = {}
     parents: dict[str, str] = {}
     number: int | None = None
+    folded: int = 0
+    shift_ns: int = 0
 
 
 class OtlpLines:
@@ -151,7 +157,7 @@ class OtlpLines:
         if span_id in fragment.parents:
             return
         fragment.parents[span_id] = _id(span.parent_span_id)
-        process.folded += whole(attributes.get(names.FOLDED_COUNT)) or 0
+        fragment.folded += whole(attributes.get(names.FOLDED_COUNT)) or 0
         if (number := whole(attributes.get(names.STEP))) is not None:
             fragment.number = number
 
@@ -160,6 +166,7 @@ class OtlpLines:
         error = span.status.error if span.status else None
         kind, lane = str(attributes[names.KIND]), self._lane(attributes)
         if kind == "rank":
+            fragment.shift_ns = whole(attributes.get(names.SHIFT)) or 0
             detail = Detail(tuple(attributes.items()), error=error)
             step = Step(number or 0, start_ns, end_ns, lane, detail=detail)
             fragment.roots[span_id] = ShippedStep(step, number is not None, trace_id)
@@ -252,6 +259,10 @@ def _assemble(fragment: _Fragment, trace_id: str) -> list[ShippedStep]:
             return []
         fragment.roots[""] = ShippedStep(step, fragment.number is not None, trace_id)
     fallback = max(fragment.roots.values(), key=lambda shipped: shipped.step.end_ns)
+    fallback.folded = fragment.folded
+    if fragment.shift_ns:
+        steps = [shipped.step for shipped in fragment.roots.values()]
+        shift(Timeline(steps=steps, slices=list(fragment.slices.values())), -fragment.shift_ns)
     homes = dict(fragment.roots)
     for flow, (span_id, piece) in enumerate(fragment.slices.items(), 1):
         if parent := fragment.slices.get(fragment.parents[span_id]):

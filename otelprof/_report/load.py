@@ -26,6 +26,7 @@ from otelprof._read.otlp_lines import OtlpLines, Process, holds_otlp
 from otelprof._read.profiles import read_profile
 from otelprof._report.excerpts import Excerpts
 from otelprof._report.launches import group_launches
+from otelprof._report.repeats import without_repeated_steps
 
 
 class Loaded(Struct):
@@ -165,10 +166,13 @@ class _Loader:
             yield _join(name, [(replace(who, attempt=0), run) for who, (_, run) in members])
 
     def _shipped_runs(self) -> Iterator[Run]:
-        for launch in group_launches(self._lines.processes(), self._run_id is not None):
+        processes = self._lines.processes()
+        for process in processes:
+            process.steps = without_repeated_steps(process.steps)
+        for launch in group_launches(processes, self._run_id is not None):
             members = [(p.identity, self._measure(_periods_shipped(p), p.host)) for p in launch]
             run = _join(self._run_id or launch[0].identity.run_id, members)
-            run.folded = sum(process.folded for process in launch)
+            run.folded = sum(shipped.folded for process in launch for shipped in process.steps)
             yield run
 
 

@@ -20,7 +20,7 @@ _MOST_RANKS = 16
 _BAR = 20
 _COST_COLUMNS = 38
 _PIPE_WIDTH = 120
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 
 
 def open_console() -> Console:

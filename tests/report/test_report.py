@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -91,6 +92,46 @@ def test_a_torn_otlp_line_costs_only_itself(report, tmp_path):
     found = report(path, "--json")
     assert len(found["runs"][0]["ranks"]) == 4
     assert "skipped 1 damaged line(s); line 2" in found["problems"][0]
+
+
+def test_json_escapes_control_and_direction_characters(capsys, tmp_path):
+    name = "a\x1b\x7f\x9b\u061c\u200f\u202e\u2066\u2028b"
+    (tmp_path / "a.json").write_bytes(text_of(small_trace(event(name, 130, 20))))
+    assert main(["report", str(tmp_path), "--json"]) == 0
+    out = capsys.readouterr().out
+    assert out.replace("\n", "").isprintable()
+    assert name in [row["name"] for row in json.loads(out)["runs"][0]["operators"]]
+
+
+@pytest.mark.parametrize(
+    "sendings",
+    [
+        [[], ["--shift-to-now"]],
+        [["--shift-to-now"]] * 3,
+        [[], ["--ranks-per-trace", "1"]],
+        [[], ["--shift-to-now", "--max-trace-bytes", "3000"]],
+    ],
+)
+def test_a_profile_sent_again_counts_once(report, capsys, tmp_path, sendings):
+    steps = [event(f"ProfilerStep#{n}", 2000 * n, 1000, "user_annotation") for n in (5, 6)]
+    again = event("ProfilerStep#5", 20_000, 1000, "user_annotation")
+    for rank in range(2):
+        (tmp_path / f"{rank}.json").write_bytes(text_of(small_trace(*steps, again, rank=rank)))
+    outs = [tmp_path / f"{number}.jsonl" for number in range(len(sendings))]
+    for out, flags in zip(outs, sendings, strict=True):
+        profiles = map(str, tmp_path.glob("*.json"))
+        assert main(["send", *profiles, "--out", str(out), *flags]) == 0
+    capsys.readouterr()
+    once = report(outs[0], "--json")
+    assert once["runs"][0]["steps"] == 4 and report(*outs, "--json") == once
+
+
+def test_a_copy_that_does_not_say_it_was_moved_counts_once(report, tmp_path):
+    path = Job(on(2, forward=30)).write(tmp_path / "run.jsonl")
+    once, text = report(path, "--json"), (tmp_path / "run.jsonl").read_text()
+    text = re.sub(r'(?<=UnixNano": ")\d+', lambda time: str(int(time[0]) + 10**12 + 7), text)
+    (tmp_path / "moved.jsonl").write_text(text.replace('"traceId": "', '"traceId": "f'))
+    assert report(tmp_path, "--json") == once
 
 
 def test_the_page_replaces_no_profile(report, tmp_path):
