@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from otelprof._guard import warn_once
+from otelprof._variables import first_understood, variables
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -21,16 +21,26 @@ class Limits(Struct, frozen=True, kw_only=True):
 
 def read_limits(environ: Mapping[str, str] = os.environ) -> Limits:
     """As the specification asks, a bad value is reported and then ignored."""
-    found = {}
-    for field, variables in _VARIABLES.items():
-        for variable in variables:
-            text = environ.get(variable, "").strip()
-            if text.isascii() and text.isdigit() and len(text) < 19:
-                found[field] = int(text)
-                break
-            if text:
-                warn_once(variable, f"{variable}={text!r} is ignored: expected a whole number")
+    found = {
+        field: understood[0]
+        for field, names in _VARIABLES.items()
+        if (understood := first_understood(variables(environ, *names), _count))
+    }
     return Limits(**found)
+
+
+def unset_bad_limits() -> None:
+    """The SDK cannot even be imported beside a bad limit. Never call this in the job."""
+    for names in _VARIABLES.values():
+        for choice in variables(os.environ, *names):
+            if first_understood([choice], _count) is None:
+                del os.environ[choice.source]
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise ValueError("expected a whole number")
+    return int(text)
 
 
 _VARIABLES = {

@@ -9,6 +9,8 @@ from typing import Any, TypedDict
 from urllib.parse import unquote
 
 from otelprof._errors import UsageError
+from otelprof._headers import read_headers_file
+from otelprof._variables import is_true, one_of, variables
 
 MAX_RANKS = 1_000_000
 
@@ -21,13 +23,11 @@ def _text(value: object) -> str:
     return str(value)
 
 
-def _choice(*choices: str) -> Callable[[object], str]:
-    def parse(value: object) -> str:
-        if str(value).lower() not in choices:
-            raise ValueError(f"expected one of {', '.join(choices)}")
-        return str(value).lower()
-
-    return parse
+def _headers_file(value: object) -> str:
+    # The job may change its folder. A link stays a link, because Kubernetes swaps it.
+    path = os.path.abspath(os.path.expanduser(_text(value)))
+    read_headers_file(path)
+    return path
 
 
 def _whole(least: int) -> Callable[[object], int]:
@@ -61,7 +61,7 @@ def _limit(value: object) -> int | None:
 
 
 def _switch(value: object) -> bool:
-    word = _choice("true", "false", "1", "0", "yes", "no", "on", "off")(value)
+    word = one_of("true", "false", "1", "0", "yes", "no", "on", "off")(value)
     return word in ("true", "1", "yes", "on")
 
 
@@ -102,7 +102,7 @@ def parse_pairs(value: object) -> dict[str, str]:
 def _exporter(value: object) -> str:
     module, colon, factory = _text(value).partition(":")
     if not colon:
-        return _choice("otlp", "console", "none", "module:factory")(value)
+        return one_of("otlp", "console", "none", "module:factory")(value)
     if not all(word.isidentifier() for word in f"{module}.{factory}".split(".")):
         raise ValueError("expected module:factory")
     return f"{module}:{factory}"
@@ -121,14 +121,17 @@ class Settings:
     endpoint: str | None = _setting(None, _text, "The OTLP receiver's URL.", secret=True)
     protocol: str | None = _setting(
         None,
-        _choice("grpc", "http/protobuf", "http"),
-        "grpc or http/protobuf. By default gRPC, or HTTP for port 4318 or a /v1/traces path.",
+        one_of("grpc", "http/protobuf", "http"),
+        "grpc or http/protobuf. By default gRPC, or HTTP for port 4318 or an endpoint with a path.",
     )
     headers: dict[str, str] | None = _setting(
         None, parse_pairs, "Request headers, as a mapping or k=v,k2=v2.", secret=True
     )
     headers_file: str | None = _setting(
-        None, _text, "A file of further headers. It is read again, so a token can be rotated."
+        None,
+        _headers_file,
+        "A file of further headers, one name=value to a line. It is read for every request, so a "
+        "token can be rotated.",
     )
     exporter: str | None = _setting(
         None, _exporter, "otlp, console, none, or module:factory that returns an SDK SpanExporter."
@@ -193,7 +196,7 @@ class Settings:
     )
     shipper: str = _setting(
         "process",
-        _choice("process", "external"),
+        one_of("process", "external"),
         "process starts a shipper. external leaves the work to otelprof watch.",
     )
 
@@ -269,8 +272,12 @@ def resolve_settings(
             label = name if source == "argument" else source
             shown = "" if definition.metadata["secret"] else f"={raw!r}"
             raise UsageError(f"{label}{shown}: {error}") from None
+    endpoint, exporter = (source_of(name, given, environ) for name in ("endpoint", "exporter"))
+    if endpoint == "argument" and exporter != "argument":
+        # An endpoint that was passed asks for OTLP, and beats a variable as any argument does.
+        values.pop("exporter", None)
     return Settings(**values)
 
 
 def sdk_disabled(environ: Mapping[str, str] = os.environ) -> bool:
-    return environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+    return is_true(variables(environ, "OTEL_SDK_DISABLED"))

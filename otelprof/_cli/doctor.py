@@ -7,11 +7,18 @@ import click
 
 from otelprof._cli.options import DELIVERY, given, setting_options
 from otelprof._destination import resolve_destination
-from otelprof._doctor.configuration import describe_destination, describe_launch, describe_settings
+from otelprof._doctor.configuration import (
+    collect_warnings,
+    describe_destination,
+    describe_launch,
+    describe_settings,
+)
 from otelprof._doctor.delivery import check_delivery
 from otelprof._doctor.line import Fact, Line
 from otelprof._doctor.spool import describe_spool
-from otelprof._settings import resolve_settings
+from otelprof._identity import configured_resource
+from otelprof._limits import read_limits
+from otelprof._settings import resolve_settings, sdk_disabled
 
 _COLOURS = {"ok": "green", "note": "blue", "warning": "yellow", "problem": "red", "fix": "cyan"}
 
@@ -21,11 +28,16 @@ _COLOURS = {"ok": "green", "note": "blue", "warning": "yellow", "problem": "red"
 def command(**options: object) -> int:
     """Show the settings in effect, check the spool, and send a test span."""
     flags, environ = given(options), os.environ
-    settings = resolve_settings(flags)
-    traces = resolve_destination(settings, "traces")
-    metrics = resolve_destination(settings, "metrics")
-    sections = {
-        "Settings": describe_settings(settings, flags, environ),
+    with collect_warnings() as ignored:
+        settings = resolve_settings(flags)
+        traces = resolve_destination(settings, "traces")
+        metrics = resolve_destination(settings, "metrics")
+        # A job reads these too.
+        sdk_disabled()
+        read_limits()
+        configured_resource(None)
+    sections: dict[str, Iterable[Line]] = {
+        "Settings": [*describe_settings(settings, flags, environ), *ignored],
         "Traces": describe_destination(traces, flags, environ),
         "Metrics": describe_destination(metrics, flags, environ),
         "Job": describe_launch(settings, flags, environ),

@@ -11,7 +11,7 @@ from otelprof._settings import DEFINITIONS, is_switch, variable_of
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 # Headers have no flag: a command line is visible to every user of the machine.
-DELIVERY = ("endpoint", "protocol", "exporter")
+DELIVERY = ("endpoint", "protocol", "headers_file", "exporter")
 
 
 def setting_options(*settings: str) -> Callable[[_Command], _Command]:

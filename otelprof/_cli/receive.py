@@ -9,11 +9,12 @@ from typing import Any
 
 import click
 
-from otelprof._destination import GRPC_PORT, HTTP_PORT
+from otelprof._destination.endpoint import GRPC_PORT, HTTP_PORT
 from otelprof._errors import UsageError
 from otelprof._ship.decode import count_spans
 from otelprof._ship.otlp_json import JsonLinesFile
 from otelprof._ship.receiver import Receiver
+from otelprof._ship.receiver_limits import Refusal
 
 _PORT = click.IntRange(0, 65535)
 
@@ -41,15 +42,15 @@ class _Files:
             self.spans += spans
 
     def write_metrics(self, message: Any) -> None:
-        if not message.resource_metrics:
-            return
-        if self.metrics is None and self._beside:
+        if self.metrics is None and self._beside and message.resource_metrics:
             try:
                 self.metrics = JsonLinesFile(self._beside, append=True)
             except UsageError as error:
                 self._beside = None
-                click.echo(f"otelprof: metrics are discarded: {error}", err=True)
-        if self.metrics:
+                click.echo(f"otelprof: metrics are refused: {error}", err=True)
+        if self.metrics is None and self._beside is None:
+            raise Refusal(404, "this receiver keeps no metrics; start it with --metrics-out")
+        if self.metrics and message.resource_metrics:
             self._write(self.metrics, message)
             self.exports += 1
 

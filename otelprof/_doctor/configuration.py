@@ -1,16 +1,36 @@
 """The settings, destinations and launcher in effect, and where each came from."""
 
 import difflib
+import logging
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from otelprof._destination import Destination
 from otelprof._doctor.line import Fact, Line, Verdict
+from otelprof._guard import log
+from otelprof._headers import read_headers_file
 from otelprof._identity import configured_resource
 from otelprof._record.launchers import detect_launch
 from otelprof._settings import DEFINITIONS, Settings, source_of, variable_of
 
 # Shown with the destination, where the OTEL_* variables are taken in and secrets left out.
-_DELIVERY = ("endpoint", "protocol", "headers", "exporter")
+_DELIVERY = ("endpoint", "protocol", "headers", "headers_file", "exporter")
+
+
+@contextmanager
+def collect_warnings() -> Iterator[list[Line]]:
+    """What a job would print about its settings, as lines of the report instead."""
+    lines: list[Line] = []
+
+    def collect(record: logging.LogRecord) -> bool:
+        lines.append(Verdict("warning", record.getMessage().removeprefix("otelprof: ")))
+        return False
+
+    log.addFilter(collect)
+    try:
+        yield lines
+    finally:
+        log.removeFilter(collect)
 
 
 def _source(name: str, flags: Mapping[str, object], environ: Mapping[str, str]) -> str:
@@ -53,10 +73,12 @@ def describe_destination(
         values |= {
             "endpoint": destination.endpoint + ("?(hidden)" if destination.query else ""),
             "protocol": destination.protocol,
-            "headers": ", ".join(f"{name}=(hidden)" for name in destination.headers) or "-",
+            "headers": _hidden(destination.headers),
             "timeout": f"{destination.timeout_s * 1000:,.0f} ms",
-            "compression": "gzip" if destination.gzip else "none",
+            "compression": destination.compression,
         }
+    if destination.headers_file:
+        values["headers_file"] = _describe_file(destination.headers_file)
     if destination.tls:
         values |= {
             "certificate": destination.certificate or "the system's authorities",
@@ -64,9 +86,21 @@ def describe_destination(
             "client_key": destination.client_key or "-",
         }
     implied = {"protocol": destination.protocol != "grpc", "headers": bool(destination.headers)}
+    sources = {**destination.sources, "headers_file": "headers_file"}
     for name, value in values.items():
-        source = destination.sources.get(name, "the endpoint" if implied.get(name) else "default")
+        source = sources.get(name, "the endpoint" if implied.get(name) else "default")
         yield Fact(name, value, _source(source, flags, environ) if source in _DELIVERY else source)
+
+
+def _hidden(headers: Mapping[str, str]) -> str:
+    return ", ".join(f"{name}=(hidden)" for name in headers) or "-"
+
+
+def _describe_file(path: str) -> str:
+    try:
+        return f"{path}: {_hidden(read_headers_file(path))}"
+    except ValueError as error:
+        return f"{path}: {error}"
 
 
 def describe_launch(

@@ -11,7 +11,8 @@ from urllib.parse import urlsplit
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from otelprof import _attributes as names
-from otelprof._destination import Destination, Protocol
+from otelprof._destination import Destination
+from otelprof._destination.endpoint import Protocol
 from otelprof._doctor.line import Line, Verdict
 from otelprof._identity import configured_resource
 from otelprof._settings import Settings, sdk_disabled
@@ -56,6 +57,8 @@ def _check_traces(destination: Destination, resource: Mapping[str, str]) -> Iter
         return
     yield Verdict("problem", outcome.problem or "the test span was rejected")
     unreached = isinstance(outcome, Retry) and not outcome.problem.startswith(BAD_CERTIFICATE)
+    # An HTTP receiver behind TLS or a proxy answers 404 to a gRPC call.
+    unreached |= isinstance(outcome, Refused) and outcome.unsupported
     if unreached and destination.exporter == "otlp" and (fix := _find_fix(destination)):
         yield Verdict("fix", fix)
 
@@ -81,16 +84,24 @@ def _attempt(destination: Destination, request: Request, max_timeout_s: float) -
 
 def _find_fix(destination: Destination) -> str | None:
     """Try the same port in the other ways. The probes hold no span, header or other secret."""
-    authority = authority_of(urlsplit(destination.endpoint))
+    url = urlsplit(destination.endpoint)
+    authority, path = authority_of(url), url.path.removesuffix("/v1/traces").rstrip("/")
     protocols: tuple[Protocol, ...] = ("grpc", "http/protobuf")
     for tls in (destination.tls, not destination.tls):
         for protocol in sorted(protocols, key=lambda name: name != destination.protocol):
             if (tls, protocol) == (destination.tls, destination.protocol):
                 continue
             base = f"{'https' if tls else 'http'}://{authority}"
-            endpoint = base if protocol == "grpc" else f"{base}/v1/traces"
+            endpoint = base
+            if protocol != "grpc":
+                endpoint, base = base + (url.path or "/v1/traces"), base + path
             probe = dataclasses.replace(
-                destination, endpoint=endpoint, protocol=protocol, headers={}, query=""
+                destination,
+                endpoint=endpoint,
+                protocol=protocol,
+                headers={},
+                headers_file=None,
+                query="",
             )
             outcome = _attempt(probe, _EMPTY, _PROBE_TIMEOUT_S)
             if isinstance(outcome, Retry) and outcome.problem.startswith(BAD_CERTIFICATE):

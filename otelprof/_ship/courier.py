@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from msgspec import Struct
 
 from otelprof._destination import Destination
+from otelprof._limits import unset_bad_limits
 from otelprof._ship import split
 from otelprof._ship.request import Request
 from otelprof._ship.transports.outcome import Accepted, Outcome, Refused, Retry, Transport
@@ -61,6 +62,8 @@ class Courier:
     """For one thread at a time."""
 
     def __init__(self, transport: Transport, max_spans: float = math.inf) -> None:
+        # Whether the latest attempt was refused for its credentials or its path.
+        self.denied = False
         self._transport = transport
         self._max_spans = max_spans
         self._limit = _SizeLimit()
@@ -74,8 +77,8 @@ class Courier:
         """Send until every span is accepted or refused, or `keep_trying` returns False.
 
         `keep_trying(problem, delay_s)` is called after a retryable failure, and does the waiting.
-        If `cautious`, a refusal of the credentials or of the path leaves the spans unsent rather
-        than rejected: it is no verdict on them, and the user can run the command again.
+        A refusal of the credentials or of the path is no verdict on the spans, so it is retried
+        too, slowly. If `cautious`, it leaves them unsent at once.
         """
         waiting = [request]  # A stack: parents stay ahead of their children.
         sent = rejected = lone_refusals = 0
@@ -87,14 +90,17 @@ class Courier:
                 waiting += smaller
                 continue
             outcome = self._send(piece)
-            if cautious and isinstance(outcome, Refused) and _blames_the_settings(outcome):
-                return Receipt(sent, rejected, split.join([piece, *waiting[::-1]]), outcome.problem)
+            self.denied = isinstance(outcome, Refused) and _blames_the_settings(outcome)
+            if self.denied and isinstance(outcome, Refused):
+                # Someone has to mend this, and quick retries can get an account locked.
+                outcome, self._delay_s = Retry(outcome.problem), MAX_DELAY_S
             if isinstance(outcome, Retry):
                 waiting.append(piece)
                 if outcome.timed_out and len(piece.body) > _QUICK_BYTES:
                     # On a slow link, the same request would never get through.
                     self._limit.refused(len(piece.body))
-                if keep_trying(outcome.problem, self._next_delay_s(outcome.after_s)):
+                delay_s = self._next_delay_s(outcome.after_s)
+                if not (cautious and self.denied) and keep_trying(outcome.problem, delay_s):
                     continue
                 return Receipt(sent, rejected, split.join(waiting[::-1]), outcome.problem)
             self._delay_s = FIRST_DELAY_S
@@ -172,6 +178,7 @@ def open_transport(destination: Destination) -> Transport:
 
         return DiscardTransport()
     if destination.exporter != "otlp":
+        unset_bad_limits()
         from otelprof._ship.transports.sdk_exporter import SdkTransport
 
         return SdkTransport(destination)

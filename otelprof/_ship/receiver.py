@@ -1,28 +1,47 @@
 """A small OTLP receiver on loopback, for gRPC and HTTP."""
 
 import threading
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from typing_extensions import Self
 
 from otelprof._errors import UsageError
+from otelprof._ship.otlp_json import from_json
 from otelprof._ship.quiet_grpc import grpc
-from otelprof._ship.receiver_http import MAX_REQUEST_BYTES, HttpServer, Route
+from otelprof._ship.receiver_http import HttpServer, Route
+from otelprof._ship.receiver_limits import (
+    MAX_REQUEST_BYTES,
+    Refusal,
+    check_json,
+    check_protobuf,
+    decompress,
+)
 
 HOST = "127.0.0.1"
 _GRACE_S = 2.0
+# A request that waited longer for its turn might be written after its sender gave up, at 10 s.
+_MAX_WAIT_S = 3.0
+_GRPC_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    404: grpc.StatusCode.UNIMPLEMENTED,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
 
 
 class Receiver:
     """Listens from construction until `close`. Port 0 picks a free port.
 
     Callbacks run on the receiver's threads, one at a time, before the sender gets its answer.
-    One that raises OSError makes the sender try again. With no `on_metrics`, metrics are discarded.
+    One that raises OSError makes the sender try again, and a `Refusal` is passed on to it.
+    With no `on_metrics`, metrics are discarded.
     """
 
     def __init__(
@@ -35,8 +54,8 @@ class Receiver:
     ) -> None:
         self._lock = threading.Lock()
         self._closed = False
-        traces = Route(ExportTraceServiceRequest, self._in_turn(on_traces))
-        metrics = Route(ExportMetricsServiceRequest, self._in_turn(on_metrics or (lambda _: None)))
+        traces = partial(self._take, ExportTraceServiceRequest, on_traces)
+        metrics = partial(self._take, ExportMetricsServiceRequest, on_metrics or (lambda _: None))
         try:
             self._http = HttpServer(
                 (HOST, http_port), {"/v1/traces": traces, "/v1/metrics": metrics}
@@ -82,14 +101,38 @@ class Receiver:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _in_turn(self, callback: Callable[[Any], object]) -> Callable[[Any], None]:
-        def call(message: Any) -> None:
-            with self._lock:
-                if self._closed:
-                    raise OSError("the receiver is stopping")
-                callback(message)
+    def _take(
+        self,
+        kind: type[Message],
+        callback: Callable[[Any], object],
+        body: bytes,
+        *,
+        as_json: bool = False,
+        compressed: bool = False,
+    ) -> None:
+        """One request at a time is unpacked, which bounds the memory that they take together."""
+        if not self._lock.acquire(timeout=_MAX_WAIT_S):
+            raise Refusal(503, "the receiver is busy")
+        try:
+            if self._closed:
+                raise OSError("the receiver is stopping")
+            callback(_parse(kind, body, as_json, compressed))
+        except OSError as error:
+            raise Refusal(503, str(error)) from None
+        finally:
+            self._lock.release()
 
-        return call
+
+def _parse(kind: type[Message], body: bytes, as_json: bool, compressed: bool) -> Message:
+    try:
+        body = decompress(body) if compressed else body
+        if as_json:
+            check_json(body)
+            return from_json(body, kind)
+        check_protobuf(body, kind)
+        return kind.FromString(body)
+    except (ValueError, DecodeError, zlib.error) as error:
+        raise Refusal(400, f"the body is not OTLP: {error}") from None
 
 
 def _cannot_listen(protocol: str, port: int, reason: str | None) -> UsageError:
@@ -99,12 +142,11 @@ def _cannot_listen(protocol: str, port: int, reason: str | None) -> UsageError:
 def _service(name: str, route: Route) -> grpc.GenericRpcHandler:
     def export(body: bytes, context: grpc.ServicerContext) -> bytes:
         try:
-            route.accept(route.kind.FromString(body))
-        except DecodeError as error:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        except OSError as error:
-            context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
-        return b""
+            route(body)
+            return b""
+        except Refusal as refusal:
+            code, reason = _GRPC_CODES[refusal.status], refusal.reason
+        context.abort(code, reason)
 
     return grpc.method_handlers_generic_handler(
         f"opentelemetry.proto.collector.{name}",

@@ -2,23 +2,33 @@
 
 import threading
 import time
+from functools import partial
+from weakref import WeakKeyDictionary, WeakSet
 
 from otelprof._destination import Destination
 from otelprof._guard import warn, warn_once
+from otelprof._limits import unset_bad_limits
 from otelprof._ship.courier import Courier, open_courier
 from otelprof._shipper.outbox import Outbox
+from otelprof._spool.notices import post_notice
 
 _SILENT_AFTER_S = 2.0
+# A receiver that denies only some requests must not fill the job's log.
+_TELL_EVERY_S = 300.0
 
 
 class Sender:
     def __init__(self, destination: Destination) -> None:
+        unset_bad_limits()  # Before any thread of a shipper loads the SDK, for spans or metrics.
         self._destination = destination
         self.outboxes: list[Outbox] = []
         # Why the latest attempt failed, until one succeeds.
         self.failure: str | None = None
         self.progressed_at = time.monotonic()
         self._asked_at: float | None = None
+        # When each job was last told of a denial, and those that have not heard of its end.
+        self._told_at: WeakKeyDictionary[Outbox, float] = WeakKeyDictionary()
+        self._told: WeakSet[Outbox] = WeakSet()
         self._wake, self._closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="otelprof-send", daemon=True)
         self._thread.start()
@@ -57,19 +67,38 @@ class Sender:
         if self._closing.is_set() or (request := outbox.take()) is None:
             return False
         self._asked_at = time.monotonic()
-        receipt = courier.deliver(request, self._keep_trying)
+        receipt = courier.deliver(request, partial(self._keep_trying, courier))
         self._asked_at = None
         outbox.settle(receipt)
         if receipt.unsent is None:
             if self.failure is not None:
                 warn("delivery works again")
+                self._tell_of_recovery()
             self.failure, self.progressed_at = None, time.monotonic()
             if receipt.problem:
                 warn_once("refused" if receipt.rejected else "receiver", receipt.problem)
         return True
 
-    def _keep_trying(self, problem: str, delay_s: float) -> bool:
+    def _keep_trying(self, courier: Courier, problem: str, delay_s: float) -> bool:
         if self.failure is None:
             warn(f"spans wait in the spool: {problem}")
         self.failure = problem
+        if courier.denied:
+            self._tell_of_denial(problem)
         return not self._closing.wait(delay_s)
+
+    def _tell_of_denial(self, problem: str) -> None:
+        """An outage passes by itself, but this needs someone, so each job says it in its log."""
+        now = time.monotonic()
+        for outbox in list(self.outboxes):
+            recent = outbox in self._told_at and now - self._told_at[outbox] < _TELL_EVERY_S
+            if outbox not in self._told and not recent:
+                self._told.add(outbox)
+                self._told_at[outbox] = now
+                post_notice(outbox._spool, f"spans wait in the spool and are retried: {problem}")
+
+    def _tell_of_recovery(self) -> None:
+        for outbox in list(self.outboxes):
+            if outbox in self._told:
+                post_notice(outbox._spool, "delivery works again")
+        self._told.clear()

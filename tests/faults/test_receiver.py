@@ -12,6 +12,7 @@ from tests.support.faulty_receiver import (
     HTTP_RETRIED,
     FaultyReceiver,
     Reply,
+    needs_token,
     size_limit,
 )
 from tests.support.jobs import runs, spools
@@ -86,6 +87,51 @@ def test_every_final_refusal_and_partial_success_is_counted(jobs, faulty):
     assert next(answers, None) is None
     assert reported(job, "sent") == len(faulty.spans()) > 0
     assert reported(job, "sent") + reported(job, "rejected") == TOTAL
+
+
+def test_a_refused_token_is_said_at_once_and_a_new_one_delivers_all(jobs, faulty, tmp_path):
+    (tmp_path / "headers").write_text("authorization=Bearer old-token\n")
+    faulty.rule = needs_token("new-token")
+    faulty.metrics_rule = lambda call: Reply("UNIMPLEMENTED")
+    job = start(jobs, faulty.endpoint, STEPS - 1, headers_file=tmp_path / "headers", **PATIENT)
+    job.wait_for("paused")
+    job.wait_for("check the credentials")
+    (tmp_path / "headers").write_text("authorization=Bearer new-token\n")
+    job.go_on()
+    finish(job)
+    denied, recovered, summary = job.warnings
+    assert f"{TOTAL} spans sent" in summary
+    assert "old-token" not in denied and "works again" in recovered
+    assert len(distinct(faulty.spans()).sound()) == len(faulty.spans()) == TOTAL
+
+
+@pytest.mark.parametrize("exporter", ["otlp", "console"])
+def test_standard_values_that_are_not_understood_stop_nothing(jobs, receiver, exporter):
+    bad = {
+        "OTEL_METRICS_EXPORTER": "logging",
+        "OTEL_EXPORTER_OTLP_TIMEOUT": "10s",
+        "OTEL_EXPORTER_OTLP_COMPRESSION": "zstd",
+        "OTEL_METRIC_EXPORT_INTERVAL": "1m",
+        # The SDK raises for this one when it is imported.
+        "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT": "many",
+    }
+    job = start(jobs, receiver.http_endpoint, exporter=exporter, **bad, **PATIENT)
+    finish(job)
+    *ignored, summary = job.warnings
+    assert sorted(line.split()[1].partition("=")[0] for line in ignored) == sorted(bad)
+    assert f"{TOTAL} spans sent" in summary
+    assert len(receiver.spans()) + job.out.count('"span_id"') == TOTAL
+    assert receiver.metric_requests
+
+
+def test_an_endpoint_argument_beats_the_shells_exporters(jobs, receiver):
+    program = f"""
+        import otelprof
+        with otelprof.profile(endpoint={receiver.http_endpoint!r}), otelprof.range("work"):
+            pass
+    """
+    jobs.python(program, exporter="none", OTEL_TRACES_EXPORTER="none", **PATIENT).finish()
+    assert "work" in [span.name for span in receiver.spans()]
 
 
 def test_a_smaller_size_limit_splits_and_loses_nothing(jobs, faulty):

@@ -16,8 +16,10 @@ from otelprof._ship.request import Request
 from otelprof._ship.transports.outcome import Accepted, Refused, Retry, TooLarge
 from tests.support.delivery import Patience, courier_to, deliver
 from tests.support.faulty_receiver import (
+    GRPC_DENIED,
     GRPC_DROPPED,
     GRPC_RETRIED,
+    HTTP_DENIED,
     HTTP_DROPPED,
     HTTP_RETRIED,
     FaultyReceiver,
@@ -27,7 +29,7 @@ from tests.support.faulty_receiver import (
 )
 from tests.support.receiver import assert_sound, spans_in_requests
 from tests.support.requests import make_message, make_request
-from tests.support.sockets import TcpServer, drip, never_answer, reset
+from tests.support.sockets import TcpServer, answer_http2, drip, never_answer, reset
 
 REQUEST = make_request(10)
 ALL_SENT = Receipt(10, 0, None, None)
@@ -43,7 +45,7 @@ grpc_only = pytest.mark.parametrize("faulty", ["grpc"], indirect=True)
 http_only = pytest.mark.parametrize("faulty", ["http"], indirect=True)
 
 
-@pytest.mark.parametrize("compression", ["none", "gzip"])
+@pytest.mark.parametrize("compression", ["none", "gzip", "deflate"])
 def test_bytes_and_headers_arrive_unchanged(faulty, compression):
     headers = {"X-Scope-OrgID": "a b,c=d"}
     assert deliver(REQUEST, faulty.endpoint, headers=headers, COMPRESSION=compression) == ALL_SENT
@@ -53,7 +55,8 @@ def test_bytes_and_headers_arrive_unchanged(faulty, compression):
     assert call.headers["user-agent"].startswith("otelprof/")
 
 
-def test_gzip_shrinks_what_is_on_the_wire(faulty):
+@pytest.mark.parametrize("compression", ["gzip", "deflate"])
+def test_compression_shrinks_what_is_on_the_wire(faulty, compression):
     request = make_request(10, padding=lambda _: 10_000)
     sizes = []
 
@@ -66,7 +69,7 @@ def test_gzip_shrinks_what_is_on_the_wire(faulty):
 
     with TcpServer(count) as meter:
         endpoint = faulty.endpoint.replace(str(faulty.port), str(meter.port))
-        assert deliver(request, endpoint, COMPRESSION="gzip") == ALL_SENT
+        assert deliver(request, endpoint, COMPRESSION=compression) == ALL_SENT
     assert sum(sizes) < len(request.body) / 10
 
 
@@ -83,13 +86,49 @@ def _fates(faulty, statuses):
 
 
 @grpc_only
-def test_each_grpc_code_is_kept_or_dropped_by_the_specification(faulty):
-    assert _fates(faulty, GRPC_RETRIED + GRPC_DROPPED) == set(GRPC_RETRIED)
+def test_each_grpc_code_is_kept_or_dropped(faulty):
+    kept = GRPC_RETRIED + GRPC_DENIED
+    assert _fates(faulty, kept + GRPC_DROPPED) == set(kept)
 
 
 @http_only
-def test_each_http_status_is_kept_or_dropped_by_the_specification(faulty):
-    assert _fates(faulty, HTTP_RETRIED + HTTP_DROPPED) == set(HTTP_RETRIED)
+def test_each_http_status_is_kept_or_dropped(faulty):
+    kept = HTTP_RETRIED + HTTP_DENIED
+    assert _fates(faulty, kept + HTTP_DROPPED) == set(kept)
+
+
+def test_a_denied_request_is_retried_slowly(faulty):
+    denied = GRPC_DENIED if faulty.protocol == "grpc" else HTTP_DENIED
+    faulty.script(*map(Reply, denied))
+    patience = Patience(len(denied))
+    assert deliver(REQUEST, faulty.endpoint, patience) == ALL_SENT
+    assert [delay >= MAX_DELAY_S / 2 for delay in patience.delays] == [True] * len(denied)
+
+
+@pytest.mark.parametrize(
+    ("status", "advice"),
+    [
+        *((status, f"answered HTTP {status}") for status in HTTP_RETRIED),
+        (401, "check the credentials"),
+        (403, "check the credentials"),
+        (404, "this port and path"),
+        (407, "user and password"),
+        (302, "passes gRPC on"),
+        (400, "passes gRPC on"),
+        (200, "does not speak OTLP"),
+    ],
+)
+def test_a_proxys_status_on_a_grpc_call_keeps_the_spans(status, advice):
+    with TcpServer(answer_http2(lambda size: status, [])) as proxy:
+        receipt = deliver(REQUEST, f"http://127.0.0.1:{proxy.port}")
+    assert receipt.unsent == REQUEST and advice in receipt.problem
+
+
+def test_a_proxys_413_on_a_grpc_call_splits_the_request():
+    request, arrived = make_request(100), []
+    with TcpServer(answer_http2(lambda size: 413 if size > 2000 else None, arrived)) as proxy:
+        assert deliver(request, f"http://127.0.0.1:{proxy.port}") == Receipt(100, 0, None, None)
+    assert spans_in_requests([Request(b"".join(arrived), 100)]) == spans_in_requests([request])
 
 
 def test_a_cautious_courier_keeps_what_was_refused_for_its_credentials_or_path(faulty):

@@ -52,6 +52,19 @@ def resolve(signal="traces", **options):
          "grpc", "http://h:4317", "https://h:4317"),
         ({"ENDPOINT": "https://h", "INSECURE": "true"}, "grpc", "https://h", "https://h"),
         ({"endpoint": "localhost:4317"}, "grpc", "http://localhost:4317", "http://localhost:4317"),
+        ({"ENDPOINT": "https://h/otlp"},
+         HTTP, "https://h/otlp/v1/traces", "https://h/otlp/v1/metrics"),
+        ({"endpoint": "https://h/otlp/", "PROTOCOL": "grpc"},
+         HTTP, "https://h/otlp/v1/traces", "https://h/otlp/v1/metrics"),
+        ({"ENDPOINT": "h/otlp"}, HTTP, "https://h/otlp/v1/traces", "https://h/otlp/v1/metrics"),
+        ({"ENDPOINT": "https://h/"}, "grpc", "https://h", "https://h"),
+        ({"ENDPOINT": "http://h", "OTEL_TRACES_EXPORTER": "otlp_proto_http", "PROTOCOL": "grpc"},
+         HTTP, "http://h/v1/traces", "http://h/v1/metrics"),
+        ({"endpoint": "http://h:4318", "OTEL_TRACES_EXPORTER": "otlp_proto_grpc",
+          "OTEL_METRICS_EXPORTER": "otlp_proto_http"},
+         "grpc", "http://h:4318", "http://h:4318/v1/metrics"),
+        ({"endpoint": "http://h", "protocol": "grpc", "OTEL_TRACES_EXPORTER": "otlp_proto_http"},
+         "grpc", "http://h", "http://h"),
         ({"endpoint": "h:4317"}, "grpc", "https://h:4317", "https://h:4317"),
     ],
 )  # fmt: skip
@@ -80,6 +93,12 @@ def test_metrics_with_their_own_receiver_get_none_of_the_other_ones_arguments():
         ({"OTEL_TRACES_EXPORTER": "none"}, "none", "otlp"),
         ({"OTEL_TRACES_EXPORTER": "zipkin,otlp", "OTEL_METRICS_EXPORTER": "none"}, "otlp", "none"),
         ({"OTEL_TRACES_EXPORTER": "zipkin", "exporter": "otlp"}, "otlp", "otlp"),
+        ({"OTEL_TRACES_EXPORTER": "none", "endpoint": "http://h"}, "otlp", "otlp"),
+        ({"OTEL_TRACES_EXPORTER": "console", "OTELPROF_ENDPOINT": "http://h"}, "otlp", "otlp"),
+        ({"OTEL_TRACES_EXPORTER": "none", "ENDPOINT": "http://h"}, "none", "otlp"),
+        ({"OTELPROF_EXPORTER": "none", "endpoint": "http://h"}, "otlp", "otlp"),
+        ({"OTELPROF_EXPORTER": "none", "OTELPROF_ENDPOINT": "http://h"}, "none", "none"),
+        ({"OTEL_METRICS_EXPORTER": "none", "endpoint": "http://h"}, "otlp", "none"),
         ({"OTEL_METRICS_EXPORTER": "prometheus"}, "otlp", "none"),
     ],
 )
@@ -118,7 +137,7 @@ def test_url_secrets_are_kept_out_of_sight():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"ENDPOINT": "grpc://me:hunter2@h"}, "OTEL_EXPORTER_OTLP_ENDPOINT.*http or https"),
+        ({"OTELPROF_ENDPOINT": "grpc://me:hunter2@h"}, "endpoint.*http or https"),
         ({"endpoint": "http://me:hunter2"}, "port"),
         ({"endpoint": "http://me:12/hunter2@h"}, "percent-encode"),
         ({"endpoint": "http://h:99999"}, "port"),
@@ -126,42 +145,116 @@ def test_url_secrets_are_kept_out_of_sight():
         ({"endpoint": "http://a b"}, "host"),
         ({"endpoint": "http://a..b"}, "host"),
         ({"endpoint": "h:4318"}, "http:// or https://"),
-        ({"PROTOCOL": "thrift"}, "PROTOCOL='thrift'"),
-        ({"TIMEOUT": "10s"}, "milliseconds"),
-        ({"TIMEOUT": "-1"}, "milliseconds"),
-        ({"TRACES_COMPRESSION": "zstd"}, "TRACES_COMPRESSION.*gzip or none"),
-        ({"OTEL_TRACES_EXPORTER": "zipkin"}, "module:factory"),
-        ({"HEADERS": "Authorization: Bearer hunter2"}, "entry 1"),
-        ({"HEADERS": "a=b,Authorization: Basic hunter2=="}, "header 2"),
+        ({"headers": {"a": "b", "Authorization: Basic hunter2": ""}}, "header 2"),
         ({"headers": {"a": "hunter2\r\nb: c"}}, "line break"),
         ({"headers": {"a": "hunter2é"}}, "ASCII"),
-        ({"endpoint": "https://h", "CERTIFICATE": "/no/such"}, "cannot read"),
-        ({"endpoint": "https://h", "CERTIFICATE": "/dev/null"}, "no PEM certificate"),
-        ({"endpoint": "https://h", "CERTIFICATE": "-----BEGIN hunter2"}, "not its content"),
-        ({"endpoint": "https://h", "CLIENT_KEY": "key"}, "CLIENT_CERTIFICATE must be too"),
+        ({"OTELPROF_PROTOCOL": "thrift"}, "OTELPROF_PROTOCOL='thrift'"),
+        ({"OTELPROF_EXPORTER": "zipkin"}, "module:factory"),
+        ({"headers_file": "/no/such"}, "cannot read"),
     ],
 )
-def test_bad_values_are_named_and_secrets_are_not(options, message):
+def test_our_own_bad_values_raise_and_are_named_and_secrets_are_not(options, message):
     with pytest.raises(UsageError, match=message) as caught:
         resolve(**options)
     assert "hunter2" not in str(caught.value)
 
 
-def test_a_client_certificate_needs_its_key(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("ENDPOINT", "grpc://me:hunter2@h", "http or https"),
+        ("ENDPOINT", "https:/h", "must end in ://"),
+        ("TRACES_ENDPOINT", "http://me:hunter2", "port"),
+        ("PROTOCOL", "thrift", "PROTOCOL='thrift'"),
+        ("TIMEOUT", "10s", "milliseconds"),
+        ("TIMEOUT", "-1", "milliseconds"),
+        ("TRACES_COMPRESSION", "zstd", "gzip, deflate, none"),
+        ("OTEL_TRACES_EXPORTER", "zipkin", "module:factory"),
+        ("OTEL_TRACES_EXPORTER", "logging,otlp", "'logging'"),
+        ("OTEL_METRICS_EXPORTER", "logging", "otlp, console or none"),
+        ("HEADERS", "Authorization: Bearer hunter2", "header 1"),
+        ("HEADERS", "Authorization: Basic hunter2==", "header 1"),
+        ("METRICS_TEMPORALITY_PREFERENCE", "deltas", "cumulative"),
+        ("OTEL_METRIC_EXPORT_INTERVAL", "1m", "milliseconds"),
+        ("OTEL_METRICS_EXEMPLAR_FILTER", "some", "always_off"),
+    ],
+)
+def test_a_bad_standard_value_gives_one_warning_and_the_default(name, value, message, said):
+    for signal in ("traces", "metrics", "traces"):
+        assert resolve(signal, **{name: value}) == resolve(signal)
+    [warning] = said()
+    assert name in warning and message in warning and "hunter2" not in warning
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("CERTIFICATE", "/no/such", "names no file"),
+        ("CERTIFICATE", __file__, "no PEM certificate"),
+        ("CERTIFICATE", "-----BEGIN hunter2", "not its content"),
+        ("CLIENT_CERTIFICATE", "hunter2\0", "names no file"),
+        ("CLIENT_KEY", "hunter2", "CLIENT_CERTIFICATE must be set too"),
+        ("INSECURE", "yes", "true, false"),
+    ],
+)
+def test_a_bad_tls_value_is_ignored_and_tls_stays_on(name, value, message, said):
+    assert resolve(ENDPOINT="h:4317", **{name: value}) == resolve(ENDPOINT="https://h:4317")
+    [warning] = said()
+    assert name in warning and message in warning and "hunter2" not in warning
+
+
+def test_a_bad_certificate_still_asks_for_tls():
+    assert resolve(endpoint="localhost:4317", CERTIFICATE="/no/such").tls
+
+
+def test_a_bad_value_gives_way_to_the_general_one_and_sound_headers_are_kept():
+    assert resolve(TRACES_TIMEOUT="10s", TIMEOUT="2000").timeout_s == 2
+    assert resolve(TRACES_HEADERS="tenant=a,oops", HEADERS="k=v").headers == {"tenant": "a"}
+
+
+@pytest.mark.parametrize("signal", ["traces", "metrics"])
+@pytest.mark.parametrize("name", ["ENDPOINT", "TRACES_ENDPOINT"])
+def test_the_default_gets_no_headers_in_place_of_a_bad_endpoint(signal, name, tmp_path):
+    (tmp_path / "headers").write_text("k=v")
+    for headers in (
+        {"HEADERS": "k=v", "TRACES_HEADERS": "k=v", "METRICS_HEADERS": "k=v"},
+        {"headers": "k=v", "headers_file": tmp_path / "headers"},
+    ):
+        assert resolve(signal, **{name: "https://h:port"}, **headers) == resolve(signal)
+
+
+def test_the_general_endpoint_stands_in_with_its_own_headers_and_no_less_tls():
+    options = {"TRACES_ENDPOINT": "https://t:port", "TRACES_HEADERS": "t=1", "HEADERS": "g=1"}
+    general = resolve(**options, ENDPOINT="https://g")
+    assert (general.endpoint, general.headers) == ("https://g", {"g": "1"})
+    assert resolve(**options, ENDPOINT="g", TRACES_INSECURE="true") == general
+    assert resolve(**options, ENDPOINT="http://g") == resolve()
+    assert resolve(**options, ENDPOINT="g", INSECURE="true") == resolve()
+
+
+def test_a_path_that_grpc_cannot_use_is_pointed_out(said):
+    assert resolve(ENDPOINT="https://h/otlp", PROTOCOL="grpc").endpoint == "https://h"
+    [warning] = said()
+    assert "path" in warning and "http/protobuf" in warning
+
+
+def test_a_client_certificate_needs_its_key(tmp_path, monkeypatch, said):
     Authority(tmp_path).issue("client")
     monkeypatch.chdir(tmp_path)
     options = {"endpoint": "https://h", "CLIENT_CERTIFICATE": "client.pem"}
     assert resolve(**options, CLIENT_KEY="client.key").client_key == str(tmp_path / "client.key")
-    with pytest.raises(UsageError, match="CLIENT_KEY"):
-        resolve(**options)
+    assert resolve(**options) == resolve(endpoint="https://h")
+    [warning] = said()
+    assert "CLIENT_KEY" in warning
 
 
-def test_any_endpoint_resolves_or_is_a_usage_error():
+def test_any_endpoint_resolves_or_is_a_usage_error_of_our_own_setting():
     chance = random.Random(0)
     parts = ["http://", "https://", "h", ":", "4318", "/", "@", "[", "]", "::1", "?", "#", "%", "é"]
     parts += [".", " ", "\n", "\udcff", "v1/traces"]
     for _ in range(5000):
         endpoint = "".join(chance.choices(parts, k=chance.randint(1, 7)))
+        assert resolve(ENDPOINT=endpoint).url.isascii()
         try:
             destination = resolve(endpoint=endpoint)
         except UsageError:

@@ -8,7 +8,7 @@ import pytest
 from otelprof._cli.main import main
 from otelprof._doctor.spool import judge_mount, mount_of
 from tests.support.certificates import Authority
-from tests.support.faulty_receiver import FaultyReceiver, Reply
+from tests.support.faulty_receiver import FaultyReceiver, Reply, needs_token
 
 both = pytest.mark.parametrize("protocol", ["grpc", "http"])
 
@@ -93,6 +93,43 @@ def test_a_refused_header_and_nothing_listening(doctor, protocol):
         assert code == 1 and "nothing is listening" in out and "fix:" not in out
         code, out = doctor(server.endpoint, OTELPROF_HEADERS="Key: hunter2==")
         assert code == 2 and "name=value" in out and "hunter2" not in out
+
+
+def test_it_shows_each_standard_value_that_is_ignored(doctor):
+    bad = {
+        "OTEL_TRACES_EXPORTER": "zipkin",
+        "OTEL_EXPORTER_OTLP_TIMEOUT": "10s",
+        "OTEL_METRIC_EXPORT_INTERVAL": "1m",
+        "OTEL_SPAN_EVENT_COUNT_LIMIT": "many",
+        "OTEL_SDK_DISABLED": "1",
+    }
+    with FaultyReceiver("http") as server:
+        code, out = doctor(server.endpoint, **bad)
+    assert code == 0 and "timeout 10,000 ms default" in out
+    for name, value in bad.items():
+        assert out.count(f"warning: {name}='{value}' is ignored") == 1
+
+
+def test_an_endpoint_keeps_its_path_also_in_the_fix(doctor):
+    with FaultyReceiver("http") as server:
+        server.rule = lambda call: Reply(200 if call.path == "/otlp/v1/traces" else 404)
+        endpoint = f"http://127.0.0.1:{server.port}/otlp"
+        assert doctor(endpoint)[0] == 0
+        code, out = doctor(endpoint.replace("http:", "https:"))
+    assert code == 1 and f"OTELPROF_ENDPOINT={endpoint} and" in out
+
+
+@both
+def test_it_sends_the_headers_file_but_not_in_its_probes(doctor, protocol, tmp_path):
+    (tmp_path / "headers").write_text("authorization=Bearer hunter2\n")
+    flag = f"--headers-file={tmp_path / 'headers'}"
+    with FaultyReceiver(protocol) as server:
+        server.rule = server.metrics_rule = needs_token("hunter2")
+        code, out = doctor(server.endpoint, flag)
+        assert code == 0 and "takes metrics" in out
+        assert "authorization=(hidden) --headers-file" in out and "hunter2" not in out
+        assert "fix:" in doctor(server.endpoint.replace("http:", "https:"), flag)[1]
+    assert ["authorization" in call.headers for call in server.calls] == [True, False]
 
 
 def test_a_disabled_sdk_and_an_unusable_spool_are_problems(doctor, tmp_path):

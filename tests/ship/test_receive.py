@@ -7,6 +7,7 @@ import math
 import signal
 import subprocess
 import sys
+import zlib
 from contextlib import closing
 from urllib.parse import urlsplit
 
@@ -19,15 +20,19 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 from otelprof._cli.main import main
+from otelprof._map.wire import delimited
+from otelprof._ship import receiver_limits as limits
 from otelprof._ship.otlp_json import JsonLinesFile, from_json, to_json
 from otelprof._ship.receiver import Receiver
 from otelprof._ship.request import Request
-from tests.support.delivery import deliver
+from otelprof._ship.transports.outcome import TooLarge
+from tests.support.delivery import deliver, send_once
 from tests.support.receiver import receiver, spans_in_file  # noqa: F401
 from tests.support.requests import make_message, make_request
 
 PROTOBUF = {"Content-Type": "application/x-protobuf"}
 JSON = {"Content-Type": "application/json"}
+GZIP = {"Content-Encoding": "gzip"}
 
 
 def post(endpoint, body, headers, path="/v1/traces"):
@@ -82,6 +87,8 @@ def test_it_ends_when_nobody_reads_its_output():
             endpoint = process.stderr.readline().split()[-1].decode()
             assert deliver(make_request(1), endpoint).sent == 1
             assert json.loads(process.stdout.readline())["resourceSpans"]
+            # It has nowhere to put metrics, so it does not say that it took them.
+            assert send_once(b"\x0a\x00", endpoint, "metrics").unsupported
             process.stdout.close()
             assert deliver(make_request(1), endpoint).unsent
             assert process.wait(60) == 0
@@ -114,6 +121,61 @@ def test_http_takes_json_gzip_and_chunks_and_refuses_the_rest(receiver):  # noqa
     assert post(url, body, PROTOBUF, "/v1/logs") == 404
     assert deliver(Request(b"\xff", 1), receiver.grpc_endpoint).rejected == 1
     assert len(receiver.requests) == 3
+
+
+def test_every_member_of_a_compressed_body_is_read(receiver):  # noqa: F811
+    url, body = receiver.http_endpoint, make_request(2).body
+    member = gzip.compress(body)
+    assert post(url, member + gzip.compress(b"") + member, PROTOBUF | GZIP) == 200
+    assert post(url, zlib.compress(body), PROTOBUF | {"Content-Encoding": "deflate"}) == 200
+    for damaged in (member + member[:-9], member + b"junk"):
+        assert post(url, damaged, PROTOBUF | GZIP) == 400
+    assert post(url, gzip.compress(b"") * limits.MAX_GZIP_MEMBERS + member, PROTOBUF | GZIP) == 413
+    assert post(url, body, PROTOBUF | {"Transfer-Encoding": "gzip, chunked"}) == 411
+    assert [request.spans for request in receiver.requests] == [4, 2]
+
+
+def _nested(content, *tags):
+    for tag in reversed(tags):
+        content = delimited(bytes([tag]), content)
+    return content
+
+
+@pytest.mark.parametrize("side", ["grpc", "http"])
+@pytest.mark.parametrize(
+    ("signal", "tags", "item", "words"),
+    [
+        ("traces", (0x0A, 0x12), b"\x12\x00", "200,000 spans"),
+        ("traces", (0x0A, 0x12, 0x12), b"\x5a\x00", "fields"),
+        # An exponential histogram's packed buckets.
+        ("metrics", (0x0A, 0x12, 0x12, 0x52, 0x0A, 0x42, 0x12), b"\x00", "fields"),
+    ],
+)
+def test_too_many_things_in_few_bytes_are_refused(receiver, side, signal, tags, item, words):  # noqa: F811
+    body = _nested(item * 2_000_000, *tags)
+    outcome = send_once(body, getattr(receiver, f"{side}_endpoint"), signal, COMPRESSION="gzip")
+    assert isinstance(outcome, TooLarge) and words in outcome.problem
+    assert not receiver.requests and not receiver.metric_requests
+
+
+def test_too_many_json_values_are_refused(receiver):  # noqa: F811
+    body = b'{"resourceSpans":[{"scopeSpans":[{"spans":[%b{}]}]}]}' % (b"{}," * 1_000_000)
+    assert post(receiver.http_endpoint, gzip.compress(body), JSON | GZIP) == 413
+
+
+def test_a_full_batch_of_the_collector_is_within_the_limits(receiver):  # noqa: F811
+    message = make_message(8192)
+    for span in message.resource_spans[0].scope_spans[0].spans:
+        span.attributes.extend([span.attributes[0]] * 14)
+    limits.check_json(to_json(message))
+    assert post(receiver.http_endpoint, message.SerializeToString(), PROTOBUF) == 200
+
+
+@pytest.mark.parametrize("side", ["grpc", "http"])
+def test_our_sender_splits_what_is_past_a_limit(receiver, side, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(limits, "MAX_SPANS", 30)
+    assert deliver(make_request(100), getattr(receiver, f"{side}_endpoint")).sent == 100
+    assert [request.spans for request in receiver.requests] == [25] * 4
 
 
 def test_what_cannot_be_written_is_left_with_the_sender():

@@ -4,7 +4,8 @@ from contextlib import closing
 
 from otelprof._destination import resolve_destination
 from otelprof._settings import resolve_settings
-from otelprof._ship.courier import open_courier
+from otelprof._ship.courier import open_courier, open_transport
+from otelprof._ship.request import Request
 
 
 class Patience:
@@ -20,12 +21,23 @@ class Patience:
         return len(self.problems) <= self.retries
 
 
-def courier_to(endpoint=None, **options):
+def destination_of(endpoint=None, signal="traces", **options):
     """Upper-case options are `OTEL_EXPORTER_OTLP_*` variables, and the rest are settings."""
     environ = {f"OTEL_EXPORTER_OTLP_{k}": str(v) for k, v in options.items() if k.isupper()}
     given = {name: value for name, value in options.items() if name.islower()}
-    settings = resolve_settings({"endpoint": endpoint, **given}, {})
-    return closing(open_courier(resolve_destination(settings, "traces", environ)))
+    return resolve_destination(
+        resolve_settings({"endpoint": endpoint, **given}, {}), signal, environ
+    )
+
+
+def courier_to(endpoint=None, **options):
+    return closing(open_courier(destination_of(endpoint, **options)))
+
+
+def send_once(body, endpoint, signal="traces", **options):
+    """The transport's outcome."""
+    with closing(open_transport(destination_of(endpoint, signal, **options))) as transport:
+        return transport.send(Request(body, 1))
 
 
 def deliver(request, endpoint=None, patience=None, **options):

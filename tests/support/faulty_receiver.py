@@ -10,6 +10,7 @@ with FaultyReceiver("grpc") as faulty:
 import gzip
 import ssl
 import time
+import zlib
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -35,15 +36,24 @@ GRPC_RETRIED = [
     "UNAVAILABLE",
     "DATA_LOSS",
 ]
+# These blame the credentials or the path, so the spans are kept.
+GRPC_DENIED = ["UNAUTHENTICATED", "PERMISSION_DENIED", "NOT_FOUND", "UNIMPLEMENTED"]
 GRPC_DROPPED = [
     code.name
     for code in grpc.StatusCode
-    if code.name not in ("OK", "RESOURCE_EXHAUSTED", *GRPC_RETRIED)
+    if code.name not in ("OK", "RESOURCE_EXHAUSTED", *GRPC_RETRIED, *GRPC_DENIED)
 ]
 HTTP_RETRIED = [429, 502, 503, 504]
-HTTP_DROPPED = [400, 401, 403, 404, 405, 408, 415, 422, 500, 501]
+HTTP_DENIED = [401, 403, 404, 405, 501]
+HTTP_DROPPED = [400, 408, 415, 422, 500]
 # So that one test serves both protocols.
-_HTTP_STATUS = {"OK": 200, "UNAVAILABLE": 503, "INVALID_ARGUMENT": 400, "UNAUTHENTICATED": 401}
+_HTTP_STATUS = {
+    "OK": 200,
+    "UNAVAILABLE": 503,
+    "INVALID_ARGUMENT": 400,
+    "UNAUTHENTICATED": 401,
+    "UNIMPLEMENTED": 404,
+}
 
 
 @dataclass
@@ -71,14 +81,25 @@ def size_limit(size):
     return lambda call: Reply("RESOURCE_EXHAUSTED" if len(call.body) > size else "OK")
 
 
+def needs_token(token):
+    wanted = f"Bearer {token}"
+
+    def rule(call):
+        shown = call.headers.get("authorization")
+        return Reply() if shown == wanted else Reply("UNAUTHENTICATED", f"{shown} is not valid")
+
+    return rule
+
+
 class FaultyReceiver(Received):
-    """`calls` holds every trace request. Metrics are accepted whenever the wire works."""
+    """`calls` holds every trace request. Metrics follow `metrics_rule`, not the script."""
 
     def __init__(self, protocol, tls=None, client_authority=None):
         super().__init__()
         self.protocol = protocol
         self.calls: list[Call] = []
         self.rule = lambda call: Reply()
+        self.metrics_rule = lambda call: Reply()
         self._script = deque()
         self._grpc = None
         open_side = self._grpc_side if protocol == "grpc" else self._http_side
@@ -109,8 +130,9 @@ class FaultyReceiver(Received):
     def _answer(self, call):
         """The reply, and the body that goes with it."""
         if "metrics" in call.path:
-            self.metric_requests.append(ExportMetricsServiceRequest.FromString(call.body))
-            return Reply(), b""
+            if (reply := self.metrics_rule(call)).status == "OK":
+                self.metric_requests.append(ExportMetricsServiceRequest.FromString(call.body))
+            return reply, b""
         self.calls.append(call)
         reply = self._script.popleft() if self._script else self.rule(call)
         time.sleep(reply.delay_s)
@@ -192,8 +214,8 @@ class _HttpHandler(BaseHTTPRequestHandler):
         size = int(self.headers["Content-Length"])
         if len(request := self.rfile.read(size)) < size:
             return
-        if self.headers["Content-Encoding"] == "gzip":
-            request = gzip.decompress(request)
+        if encoding := self.headers["Content-Encoding"]:
+            request = {"gzip": gzip, "deflate": zlib}[encoding].decompress(request)
         seen = {name.lower(): value for name, value in self.headers.items()}
         reply, body = self.server._answer(Call(self.path, seen, request))
         status = _HTTP_STATUS.get(reply.status, reply.status)

@@ -101,3 +101,42 @@ def reset(sock):
     """Read a little, then send a TCP reset."""
     sock.recv(100)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+def answer_http2(status, requests):
+    """Answers as a proxy does, with an HTTP status and no gRPC status.
+
+    `status(size)` chooses it for a request of that size, or gives `None` for a gRPC success.
+    """
+
+    def frame(kind, flags, stream, payload=b""):
+        return len(payload).to_bytes(3, "big") + struct.pack(">BBI", kind, flags, stream) + payload
+
+    def headers(*pairs):
+        return b"".join(b"\0%c%b%c%b" % (len(k), k, len(v), v) for k, v in pairs)
+
+    def handle(sock):
+        data, header_block, settings, end_stream, end_headers = 0, 1, 4, 1, 4
+        incoming, body = sock.makefile("rb"), b""
+        incoming.read(24)
+        sock.sendall(frame(settings, 0, 0))
+        while len(head := incoming.read(9)) == 9:
+            kind, flags, stream = struct.unpack(">BBI", head[3:])
+            payload = incoming.read(int.from_bytes(head[:3], "big"))
+            if kind == settings and not flags:
+                sock.sendall(frame(settings, 1, 0))
+            body += payload if kind == data else b""
+            if kind != data or not flags & end_stream:
+                continue
+            if code := status(len(body)):
+                last = headers((b":status", b"%d" % code))
+            else:
+                requests.append(body[5:])
+                first = headers((b":status", b"200"), (b"content-type", b"application/grpc"))
+                sock.sendall(frame(header_block, end_headers, stream, first))
+                sock.sendall(frame(data, 0, stream, bytes(5)))
+                last = headers((b"grpc-status", b"0"))
+            sock.sendall(frame(header_block, end_headers | end_stream, stream, last))
+            body = b""
+
+    return handle

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import SplitResult
 
-from otelprof._destination import basic_authorization
+from otelprof._destination.endpoint import basic_authorization
 from otelprof._ship.transports.proxies import address_of, authority_of, proxy_for
 from otelprof._ship.transports.responses import MAX_RESPONSE_BYTES
 

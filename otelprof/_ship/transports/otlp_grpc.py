@@ -1,6 +1,7 @@
 """OTLP over gRPC, as raw bytes."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,12 +13,16 @@ from otelprof._ship.transports import responses
 from otelprof._ship.transports.outcome import Accepted, Outcome, Refused, Retry, TooLarge
 from otelprof._ship.transports.problems import Problems
 from otelprof._ship.transports.proxies import authority_of, proxy_for
+from otelprof._ship.transports.request_headers import RequestHeaders
 from otelprof._version import __version__
 
 _METHODS = {
     "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
     "metrics": "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
 }
+_COMPRESSIONS = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
+# grpcio's words for an answer that has an HTTP status and no gRPC status, as a proxy's has.
+_HTTP_STATUS = re.compile(r"http2 header with status: (\d{3})")
 _UNAUTHORIZED = {"UNAUTHENTICATED", "PERMISSION_DENIED"}
 _RETRYABLE = {
     "CANCELLED",
@@ -34,14 +39,18 @@ class GrpcTransport:
         self._destination = destination
         self._problems = Problems(destination)
         self._method = _METHODS[destination.signal]
-        self._metadata = tuple(
-            (name, value.encode() if name.endswith("-bin") else value)
-            for name, value in destination.headers.items()
-        )
+        self._headers = RequestHeaders(destination, self._problems)
         self._channel: grpc.Channel | None = None
         self._proxied = False
 
     def send(self, request: Request) -> Outcome:
+        headers = self._headers.read()
+        if isinstance(headers, Refused):
+            return headers
+        metadata = tuple(
+            (name, value.encode() if name.endswith("-bin") else value)
+            for name, value in headers.items()
+        )
         try:
             channel = self._channel = self._channel or self._open_channel()
         except OSError as error:
@@ -50,9 +59,7 @@ class GrpcTransport:
             return Retry(self._problems.proxy_failed(str(error)))
         export: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(self._method)
         try:
-            response = export(
-                request.body, timeout=self._destination.timeout_s, metadata=self._metadata
-            )
+            response = export(request.body, timeout=self._destination.timeout_s, metadata=metadata)
         except grpc.RpcError as error:
             outcome = self._judge(error)
             if isinstance(outcome, Retry):
@@ -83,7 +90,7 @@ class GrpcTransport:
         ]
         # Without the prefix, a host called `unix` or `dns` would be taken for a scheme.
         target = f"dns:///{authority_of(url)}"
-        compression = grpc.Compression.Gzip if destination.gzip else None
+        compression = _COMPRESSIONS.get(destination.compression)
         if not destination.tls:
             return grpc.insecure_channel(target, options, compression)
         credentials = grpc.ssl_channel_credentials(
@@ -100,6 +107,8 @@ class GrpcTransport:
         delay_s = responses.retry_delay_s(
             trailers.get("grpc-status-details-bin"), trailers.get("google.rpc.retryinfo-bin")
         )
+        if status := _HTTP_STATUS.search(detail):
+            return self._judge_http_status(int(status[1]), delay_s or 0.0)
         if code == "RESOURCE_EXHAUSTED" and delay_s is None:
             if "CLIENT: Received message larger" in detail:
                 # Only a call that succeeded has a message.
@@ -110,15 +119,22 @@ class GrpcTransport:
         if code in _RETRYABLE or code == "RESOURCE_EXHAUSTED":
             return Retry(self._explain(code, detail), delay_s or 0.0)
         # These codes are the library's own: no gRPC server has judged the data.
-        if "http2 header with status" in detail and code not in _UNAUTHORIZED:
+        if detail == "No status received":
             return Retry(problems.wrong_protocol())
         if "RST_STREAM" in detail or detail.startswith("Stream removed"):
             return Retry(problems.hung_up())
         if code in _UNAUTHORIZED:
             return problems.unauthorized(code, detail)
-        if code == "UNIMPLEMENTED":
+        if code in ("UNIMPLEMENTED", "NOT_FOUND"):
             return problems.unsupported(code, detail)
         return Refused(problems.answered(code, detail))
+
+    def _judge_http_status(self, status: int, delay_s: float) -> Outcome:
+        # A web server answers so to any gRPC call, whatever spans it holds.
+        if status <= 400 or status in (415, 505):
+            advice = "check that it passes gRPC on, or set the protocol to http/protobuf"
+            return Retry(self._problems.answered(f"HTTP {status}", "", advice))
+        return self._problems.http_error(status, retry_after_s=delay_s)
 
     def _explain(self, code: str, detail: str) -> str:
         """gRPC reports every failure to connect as UNAVAILABLE, with the cause only in words."""

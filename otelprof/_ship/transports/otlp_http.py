@@ -8,6 +8,7 @@ import socket
 import ssl
 import time
 import zlib
+from collections.abc import Callable, Mapping
 from datetime import timezone
 from urllib.parse import SplitResult, urljoin, urlsplit
 
@@ -15,11 +16,15 @@ from otelprof._destination import Destination
 from otelprof._ship.request import Request
 from otelprof._ship.transports import responses
 from otelprof._ship.transports.http_connection import Answer, Connection, ProxyError, origin_of
-from otelprof._ship.transports.outcome import Outcome, Refused, Retry, TooLarge
+from otelprof._ship.transports.outcome import Outcome, Refused, Retry
 from otelprof._ship.transports.problems import Problems
+from otelprof._ship.transports.request_headers import RequestHeaders
 from otelprof._version import __version__
 
-_RETRYABLE = (429, 502, 503, 504)
+_COMPRESSORS: dict[str, Callable[[bytes, int], bytes]] = {
+    "gzip": gzip.compress,
+    "deflate": zlib.compress,
+}
 _REDIRECTS = (301, 302, 307, 308)
 _MAX_REDIRECTS = 5
 _FRAMING = ("content-type", "content-length", "content-encoding", "transfer-encoding")
@@ -38,16 +43,17 @@ class HttpTransport:
         self._problems = Problems(destination)
         self._connection: Connection | None = None
         self._own_headers = {"content-type": _PROTOBUF, "user-agent": f"otelprof/{__version__}"}
-        if destination.gzip:
-            self._own_headers["content-encoding"] = "gzip"
-        self._all_headers = self._own_headers | {
-            name: value for name, value in destination.headers.items() if name not in _FRAMING
-        }
+        if destination.compression != "none":
+            self._own_headers["content-encoding"] = destination.compression
+        self._headers = RequestHeaders(destination, self._problems)
 
     def send(self, request: Request) -> Outcome:
-        body = gzip.compress(request.body, 1) if self._destination.gzip else request.body
+        headers = self._headers.read()
+        if isinstance(headers, Refused):
+            return headers
+        compress = _COMPRESSORS.get(self._destination.compression)
         try:
-            return self._post(body)
+            return self._post(compress(request.body, 1) if compress else request.body, headers)
         except _UnusableCertificates as error:
             return Retry(self._problems.unusable_certificates(str(error)))
         except (OSError, http.client.HTTPException) as error:
@@ -62,12 +68,13 @@ class HttpTransport:
         if connection is not None:
             connection.close()
 
-    def _post(self, body: bytes) -> Outcome:
+    def _post(self, body: bytes, given: Mapping[str, str]) -> Outcome:
+        private = {name: value for name, value in given.items() if name not in _FRAMING}
         deadline = time.monotonic() + self._destination.timeout_s
         url = urlsplit(self._destination.url)
         at_home = True
         for redirects in range(_MAX_REDIRECTS + 1):
-            headers = self._all_headers if at_home else self._own_headers
+            headers = self._own_headers | private if at_home else self._own_headers
             left_s = max(deadline - time.monotonic(), 0.001)
             answer = self._connection_to(url).post(url, headers, body, left_s)
             target = _redirect_target(url, answer)
@@ -113,10 +120,9 @@ class HttpTransport:
                 _json_partial_success if kind == "application/json" else responses.partial_success
             )
             return problems.partial_success(*read(body))
-        status = f"HTTP {code}"
         if code < 400:
             advice = "that redirect cannot be followed, so set the endpoint to the final address"
-            return Retry(problems.answered(status, "", advice))
+            return Retry(problems.answered(f"HTTP {code}", "", advice))
         text = (
             responses.status_message(body) if kind == _PROTOBUF else body.decode(errors="replace")
         )
@@ -125,19 +131,9 @@ class HttpTransport:
             return Retry(problems.expects_tls())
         if code == 400 and "SSL certificate" in text:
             return Retry(problems.wants_client_certificate())
-        if code == 407:
-            return Retry(problems.proxy_failed("it wants a user and password"))
         detail = "" if _is_web_page(kind, body) else text
-        if code in _RETRYABLE:
-            after_s = _retry_after_s(answer.headers.get("retry-after", ""))
-            return Retry(problems.answered(status, detail), after_s)
-        if code == 413:
-            return TooLarge(problems.answered(status, detail))
-        if code in (401, 403):
-            return problems.unauthorized(status, detail)
-        if code in (404, 405, 501):
-            return problems.unsupported(status, detail)
-        return Refused(problems.answered(status, detail))
+        after_s = _retry_after_s(answer.headers.get("retry-after", ""))
+        return problems.http_error(code, detail, after_s)
 
     def _explain(self, error: Exception) -> str:
         problems = self._problems

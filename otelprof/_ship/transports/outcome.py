@@ -27,7 +27,7 @@ class TooLarge(Struct, frozen=True):
 
 
 class Refused(Struct, frozen=True):
-    """The protocol forbids sending this request again."""
+    """The receiver will not take this request. With either flag, the spans are not at fault."""
 
     problem: str
     # The receiver does not take this signal at all.

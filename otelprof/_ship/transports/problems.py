@@ -2,10 +2,12 @@
 
 import base64
 import re
+from collections.abc import Iterable
 from urllib.parse import quote, unquote
 
-from otelprof._destination import GRPC_PORT, HTTP_PORT, Destination
-from otelprof._ship.transports.outcome import Accepted, Refused, Retry
+from otelprof._destination import Destination
+from otelprof._destination.endpoint import GRPC_PORT, HTTP_PORT
+from otelprof._ship.transports.outcome import Accepted, Outcome, Refused, Retry, TooLarge
 
 # How every sentence about the receiver's certificate starts.
 BAD_CERTIFICATE = "the certificate of"
@@ -18,7 +20,13 @@ class Problems:
     def __init__(self, destination: Destination) -> None:
         self._destination = destination
         self._where = destination.endpoint
-        self._secrets = _secret_pattern(destination)
+        self._secrets = _secret_pattern(destination, ())
+        # Why the headers file could not be read for the latest request.
+        self.headers_file_fault: str | None = None
+
+    def hide(self, values: Iterable[str]) -> None:
+        """Hide these as well as the destination's own secrets, in place of earlier ones."""
+        self._secrets = _secret_pattern(self._destination, values)
 
     def quote(self, text: str) -> str:
         """Another program's words, which may echo our headers, as one short printable line."""
@@ -33,12 +41,31 @@ class Problems:
         said = f"{self._where} answered {status}" + (f" ({detail})" if detail else "")
         return f"{said}; {advice}" if advice else said
 
+    def http_error(self, code: int, detail: str = "", retry_after_s: float = 0.0) -> Outcome:
+        """What an HTTP status of 400 or more means, from a receiver or from a proxy before it."""
+        status = f"HTTP {code}"
+        if code in (429, 502, 503, 504):
+            return Retry(self.answered(status, detail), retry_after_s)
+        if code == 413:
+            return TooLarge(self.answered(status, detail))
+        if code in (401, 403):
+            return self.unauthorized(status, detail)
+        if code in (404, 405, 501):
+            return self.unsupported(status, detail)
+        if code == 407:
+            return Retry(self.proxy_failed("it wants a user and password"))
+        return Refused(self.answered(status, detail))
+
     def unauthorized(self, status: str, detail: str) -> Refused:
         advice = "check the credentials in OTEL_EXPORTER_OTLP_HEADERS or the headers setting"
+        if path := self._destination.headers_file:
+            advice = self.headers_file_fault or f"check the credentials in {path}"
         return Refused(self.answered(status, detail, advice), unauthorized=True)
 
     def unsupported(self, status: str, detail: str) -> Refused:
         advice = f"check that this port and path receive OTLP {self._destination.signal}"
+        if self._destination.protocol == "grpc":
+            advice += " over gRPC, or set the protocol to http/protobuf"
         return Refused(self.answered(status, detail, advice), unsupported=True)
 
     def partial_success(self, rejected: int, message: str) -> Accepted:
@@ -126,8 +153,8 @@ class Problems:
         return "set OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and _CLIENT_KEY for mutual TLS"
 
 
-def _secret_pattern(destination: Destination) -> re.Pattern[str] | None:
-    values = [*destination.headers.values()]
+def _secret_pattern(destination: Destination, others: Iterable[str]) -> re.Pattern[str] | None:
+    values = [*destination.headers.values(), *others]
     values += [unquote(pair.rpartition("=")[2]) for pair in destination.query.split("&")]
     # The token of `Bearer <token>` is often echoed alone.
     values += [value.rpartition(" ")[2] for value in values]

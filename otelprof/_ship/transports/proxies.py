@@ -5,7 +5,7 @@ import ipaddress
 from urllib.parse import SplitResult, urlsplit
 from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 
-from otelprof._destination import is_loopback
+from otelprof._destination.endpoint import is_loopback
 
 
 def address_of(url: SplitResult) -> tuple[str, int]:
