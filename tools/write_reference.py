@@ -46,9 +46,15 @@ def _metric_page() -> str:
         for item in metric_names.REFERENCE
     ]
     opening = (
-        "Every step feeds these, in a window or not. They are cumulative, and are exported every\n"
-        "`OTEL_METRIC_EXPORT_INTERVAL` (60,000 ms), at a hang and at the end. They are not\n"
-        "spooled, so an outage leaves a gap. `OTEL_METRICS_EXPORTER=none` turns them off.\n"
+        "Every step feeds these, in a window or not. They are exported every\n"
+        "`OTEL_METRIC_EXPORT_INTERVAL` (60,000 ms), at a hang and at the end. They are cumulative\n"
+        "unless `OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE` is `delta` or `lowmemory`.\n"
+        "`OTEL_METRICS_EXPORTER=none` turns them off.\n\n"
+        "The totals are stored in the spool, so a shipper that is killed neither loses a step nor\n"
+        "counts one twice. The first export after an outage includes all that happened during it.\n"
+        "If the last export fails, the spool stays until `otelprof send`, `otelprof watch` or the\n"
+        "run's next attempt delivers it. A delta whose answer was lost is sent again unchanged,\n"
+        "with the same timestamps.\n\n"
         "Every data point has "
         f"{_code(*metric_names.COMMON_ATTRIBUTES)}.\n"
         "Counters in a range's name become `#`, and the number of names is bounded."

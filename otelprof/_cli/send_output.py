@@ -71,13 +71,14 @@ def printable(line: str) -> str:
     return line.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def summary(account: Account, target: str) -> Iterator[str]:
+def summary(account: Account, target: str | None) -> Iterator[str]:
+    """With no `target`, the spans were discarded."""
     books = account.books
-    if books.sent:
+    if books.sent and target is not None:
         yield from _trace_ids(account)
     spooled = {trace_id for pairs in account.spool_traces.values() for _, trace_id in pairs}
     traces = len(account.traces.keys() | spooled) if books.sent else 0
-    line = f"Sent {_count(books.sent, 'span')}"
+    line = f"{'Discarded' if target is None else 'Sent'} {_count(books.sent, 'span')}"
     line += f" in {_count(traces, 'trace')}" if traces and not books.spooled else ""
     others = (
         (books.folded, "folded into their parents"),
@@ -85,10 +86,8 @@ def summary(account: Account, target: str) -> Iterator[str]:
         (books.rejected, "rejected"),
         (books.spooled, "not sent"),
     )
-    yield (
-        "; ".join([f"{line} to {plain(target)}", *(f"{n:,} {what}" for n, what in others if n)])
-        + "."
-    )
+    line += ", because the exporter is none" if target is None else f" to {plain(target)}"
+    yield "; ".join([line, *(f"{n:,} {what}" for n, what in others if n)]) + "."
 
 
 def _trace_ids(account: Account) -> Iterator[str]:
@@ -134,6 +133,8 @@ def warnings(account: Account, shifted: bool, to_file: bool) -> Iterator[str]:
             )
     for problem, spans in account.refusals.most_common(_SHOWN_REFUSALS):
         yield f"{_count(spans, 'span')} rejected: {problem}"
+    for spool in account.kept_spools[:_SHOWN_REFUSALS]:
+        yield f"{spool} stays, with the rejected spans; send it again once the cause is mended"
     if account.failure:
         rest = f", and {_count(account.untried, 'more input')} not tried" if account.untried else ""
         yield (

@@ -1,6 +1,5 @@
 """Send saved profiles and left-over spools, and keep the account of what became of them."""
 
-import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
@@ -17,6 +16,7 @@ from otelprof._settings import Settings
 from otelprof._ship.conversion import Tally
 from otelprof._ship.converter_pool import ConverterPool, default_jobs
 from otelprof._ship.courier import Courier
+from otelprof._ship.metrics import MetricsHub
 from otelprof._ship.patience import Patience
 from otelprof._ship.request import Request
 from otelprof._ship.seats import seat_all
@@ -45,6 +45,8 @@ class Account(Struct):
     sources: dict[tuple[str, int], dict[Path, None]] = {}
     # The (step, trace id) pairs sent from each spool.
     spool_traces: dict[Path, list[tuple[int | None, bytes]]] = {}
+    # Spools that stay because they hold spans that were rejected.
+    kept_spools: list[Path] = []
     bad_inputs: int = 0
     # Inputs that were not tried, because the receiver had been given up.
     untried: int = 0
@@ -72,7 +74,12 @@ class Sending:
         self._observer.say(str(error))
 
     def files(
-        self, paths: Sequence[Path], *, step_range: str | None, shift_to_now: bool, jobs: int | None
+        self,
+        paths: Sequence[Path],
+        *,
+        step_range: str | None,
+        shift_to_ns: int | None,
+        jobs: int | None,
     ) -> None:
         size = min(jobs or default_jobs(paths), len(paths))
         with closing(ConverterPool(size, step_range, self._settings.record_values)) as pool:
@@ -83,7 +90,7 @@ class Sending:
                     outlines,
                     self._settings,
                     step_range=step_range,
-                    shift_to_ns=time.time_ns() if shift_to_now else None,
+                    shift_to_ns=shift_to_ns,
                     links=surrounding_spans(),
                 )
             )
@@ -94,7 +101,7 @@ class Sending:
                 self.account.sources.setdefault((who.run_id, who.attempt), {})[path] = None
             self._convert(pool, seated)
 
-    def spool(self, path: Path) -> None:
+    def spool(self, path: Path, hub: MetricsHub | None) -> None:
         from otelprof._shipper.leftover import send_spool
 
         if self._patience.exhausted:
@@ -102,7 +109,7 @@ class Sending:
             return
         self._observer.begin("Sending a spool", None, "spans")
         try:
-            result = send_spool(path, self._courier, self._patience, self._progress)
+            result = send_spool(path, self._courier, hub, self._patience, self._progress)
         except InputError as error:
             self.refuse(error)
             return
@@ -110,10 +117,11 @@ class Sending:
         for column in Books.__struct_fields__:
             setattr(books, column, getattr(books, column) + getattr(added, column))
         self.account.spool_traces[path] = result.traces
-        if result.problem and (self._patience.exhausted or not added.rejected):
-            self.account.failure = result.problem
-        elif added.rejected:
-            self.account.refusals[result.problem or "no reason was given"] += added.rejected
+        self.account.failure = result.failure or self.account.failure
+        if added.rejected:
+            self.account.refusals[result.refusal or "no reason was given"] += added.rejected
+        if not (result.removed or result.failure):
+            self.account.kept_spools.append(path)
 
     def _survey(self, pool: ConverterPool, paths: Sequence[Path]) -> dict[Path, list[Outline]]:
         self._observer.begin("Reading", len(paths), "files")

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import click
 
-from otelprof._cli.options import DELIVERY, given, setting_options
+from otelprof._cli.delivery_flags import delivery_settings, why_discarded
+from otelprof._cli.options import DELIVERY, setting_options
 from otelprof._errors import UsageError
 from otelprof._guard import log
-from otelprof._settings import resolve_settings
 from otelprof._shipper.health import PATH, serve_health
 from otelprof._shipper.watcher import Watcher
 
@@ -37,7 +37,9 @@ def command(
     Jobs set OTELPROF_SPOOL_DIR=DIR and OTELPROF_SHIPPER=external. A spool carries its job's own
     run id, service name and limits: those flags are for dropped profiles.
     """
-    settings = resolve_settings(given(flags))
+    settings = delivery_settings(flags)
+    if why := why_discarded(settings):
+        raise UsageError(f"the watcher would remove spools that it has not delivered: {why}")
     folder = folder.absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)

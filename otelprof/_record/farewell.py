@@ -16,6 +16,8 @@ def _send_command(spool: Path, settings: Settings, destination: Destination) -> 
         words += ["--exporter", destination.exporter]
     elif settings.endpoint:
         words += ["--endpoint", destination.endpoint, "--protocol", destination.protocol]
+    if destination.headers_file:
+        words += ["--headers-file", destination.headers_file]
     return shlex.join(words)
 
 
@@ -23,22 +25,29 @@ def report_unsent(
     spool: Path, status: Status, why: str, settings: Settings, destination: Destination
 ) -> None:
     size = f"{sum(folder.file_sizes(spool).values()) / 1e6:.1f} MB"
-    amount = f"{status.books.spooled:,} spans" if status.books.spooled else "spans"
+    books = status.books
+    amount = f"{books.spooled:,} spans" if books.spooled else "spans"
+    amount = "the last metrics" if status.metrics_unsent else amount
+    # The other exit line has these counts if anything was lost.
+    partly = books.spooled and (books.sent or books.folded) and not _has_losses(status)
+    counts = f" So far, {books.summary()}." if partly else ""
     secrets = destination.headers or destination.query
     how = " (and the job's headers in OTELPROF_HEADERS)" if secrets else ""
     warn(
-        f"{amount} are unsent and stay in the spool ({size}): {why.rstrip('.')}. "
+        f"{amount} are unsent and stay in the spool ({size}): {why.rstrip('.')}.{counts} "
         f"Send them later{how} with: {_send_command(spool, settings, destination)}"
     )
 
 
 def report_books(status: Status) -> None:
     books = status.books
-    if books.rejected or books.dropped or status.windows_lost:
-        counts = f"{books.sent:,} sent, {books.rejected:,} rejected, {books.dropped:,} dropped"
-        windows = f"; {status.windows_lost} window(s) lost their operators" * bool(
-            status.windows_lost
-        )
-        warn(f"of {books.recorded:,} spans, {counts}{windows}: {'; '.join(status.losses)}")
+    if _has_losses(status):
+        lost = status.windows_lost
+        windows = f"; {lost} window(s) lost their operators" if lost else ""
+        warn(f"{books.summary()}{windows}: {'; '.join(status.losses)}")
     elif status.done:
         log.info("otelprof: %d spans sent, %d folded into their parents", books.sent, books.folded)
+
+
+def _has_losses(status: Status) -> bool:
+    return bool(status.books.rejected or status.books.dropped or status.windows_lost)

@@ -2,50 +2,68 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from otelprof._analyse.summary import StepSummary
 from otelprof._analyse.totals import DeviceTotals
 from otelprof._guard import guard
+from otelprof._model import Attributes
 from otelprof._ship import metric_names as metric
+from otelprof._ship.meters import Meters
 from otelprof._ship.range_labels import RangeLabels
 from otelprof._spool.books import Books
-
-if TYPE_CHECKING:
-    from otelprof._ship.meters import Meters
 
 _RECORDING = guard("recording metrics")
 _MAX_DEVICES = 64
 
 
 class JobMetrics:
-    """`meters` is None where metrics are off. `wake` has the hub look at the flags."""
+    """`meters` is None where metrics are off. `wake` has the hub look at the flags.
 
-    def __init__(self, meters: "Meters | None", wake: Callable[[], None]) -> None:
-        self.meters = meters
+    If they are `checkpointed`, only what the owner has published is exported.
+    """
+
+    def __init__(
+        self,
+        meters: Meters | None,
+        resource: Attributes,
+        wake: Callable[["JobMetrics"], None],
+        checkpointed: bool = False,
+    ) -> None:
+        self.meters, self.resource = meters, resource
         # Has news that should not wait for the next periodic export.
         self.urgent = False
         self.closing = False
+        # Another shipper may have taken over, so nothing more is exported.
+        self.abandoned = False
+        # Why the last export has to be tried again.
+        self.problem: str | None = None
         self.closed = threading.Event()
-        self._wake = wake
+        # Clear while the hub waits for `publish`.
+        self.published = threading.Event()
+        self.published.set()
+        self._wake, self._checkpointed = wake, checkpointed
         self._ranges = RangeLabels()
-        self._devices: set[str] = set()
-        self._stalled = False
+        self._devices: set[str | bool] = set()
+        if meters is not None:
+            _start_at_zero(meters)
+            for name, labels in (*meters.totals.histograms, *meters.totals.gauges):
+                if name == metric.RANGE_DURATION.name:
+                    self._ranges.of(str(labels[0]))
+                elif name == metric.MEMORY_PEAK.name:
+                    self._devices.update(labels)
 
     def record_step(self, summary: StepSummary, exemplar: tuple[bytes, bytes] | None) -> None:
         if (meters := self.meters) is None:
             return
-        with _RECORDING:
-            with meters.lock:
-                _count_step(meters, summary)
+        with _RECORDING, meters.lock:
+            _count_step(meters, summary)
             ranges_ns: dict[str, int] = {}
             for name, duration_ns in summary.ranges_ns.items():
                 label = self._ranges.of(name)
                 ranges_ns[label] = ranges_ns.get(label, 0) + duration_ns
-            context = meters.exemplar_context(exemplar)
-            meters.observe(metric.STEP_DURATION, _seconds(summary.duration_ns), context)
+            meters.observe(metric.STEP_DURATION, _seconds(summary.duration_ns), exemplar)
             for label, duration_ns in ranges_ns.items():
-                meters.observe(metric.RANGE_DURATION, _seconds(duration_ns), context, label)
+                meters.observe(metric.RANGE_DURATION, _seconds(duration_ns), exemplar, label)
 
     def record_window(self, totals: Sequence[DeviceTotals]) -> None:
         if (meters := self.meters) is None:
@@ -79,42 +97,56 @@ class JobMetrics:
         if (meters := self.meters) is None:
             return
         with _RECORDING, meters.lock:
-            meters.set(metric.SPANS, books.sent, "sent")
-            meters.set(metric.SPANS, books.folded, "folded")
-            meters.set(metric.SPANS, books.rejected, "rejected")
-            meters.set(metric.SPANS, books.dropped, "dropped")
+            meters.raise_to(metric.SPANS, books.sent, "sent")
+            meters.raise_to(metric.SPANS, books.folded, "folded")
+            meters.raise_to(metric.SPANS, books.rejected, "rejected")
+            meters.raise_to(metric.SPANS, books.dropped, "dropped")
+            meters.raise_to(metric.PAUSED, float(paused_s))
             meters.set(metric.SPOOL_SPANS, max(books.spooled, 0))
             meters.set(metric.SPOOL_SIZE, spool_bytes)
-            meters.set(metric.PAUSED, float(paused_s))
-            meters.set(metric.STALLED, int(stalled))
-            if stalled and not self._stalled:
+            meters.set(metric.STALLED, int(stalled and not self.closing))
+            if stalled and not meters.totals.stalled:
                 meters.add(metric.REMARKABLE_STEPS, 1, "stalled")
-        if stalled != self._stalled:
-            self._stalled = stalled
+        if stalled != meters.totals.stalled:
+            meters.totals.stalled = stalled
             self.urgent = True
-            self._wake()
+            self._wake(self)
+
+    def ask_to_publish(self) -> threading.Event:
+        """The event is set once the latest measurements can be exported."""
+        if not self._checkpointed:
+            self.publish()
+        elif self.meters is not None and self.meters.unpublished and not self.closing:
+            self.published.clear()
+        return self.published
+
+    def publish(self) -> None:
+        if self.meters is not None:
+            self.meters.publish()
+        self.published.set()
 
     def close(self) -> threading.Event:
-        """Ask for a last export. The event is set when that has succeeded or failed."""
+        """Ask for a last export, or after a `problem`, another. The event is set at its end."""
         if (meters := self.meters) is None:
             self.closed.set()
-        elif not self.closing:
+        elif not self.closing or (self.problem and self.closed.is_set()):
             with meters.lock:
                 # Prometheus shows a series' last value for minutes, and an ended job does not hang.
                 meters.set(metric.STALLED, 0)
+            self.closed.clear()
             self.closing = True
-            self._wake()
+            self._wake(self)
         return self.closed
 
 
-def start_at_zero(meters: "Meters") -> None:
+def _start_at_zero(meters: Meters) -> None:
     """Prometheus misses the increase that makes a series, so rare events need one beforehand."""
     for reason in ("slow", "failed", "non_finite", "stalled"):
         meters.add(metric.REMARKABLE_STEPS, 0, reason)
     meters.add(metric.COMPILATIONS, 0, False)
 
 
-def _count_step(meters: "Meters", step: StepSummary) -> None:
+def _count_step(meters: Meters, step: StepSummary) -> None:
     meters.set(metric.STEP_NUMBER, step.number)
     meters.add(metric.STEPS, 1)
     if not step.disturbed:

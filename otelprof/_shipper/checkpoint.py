@@ -1,6 +1,5 @@
 """How far a spool's journal has been turned into requests. Part of the spool's format."""
 
-import contextlib
 from pathlib import Path
 
 import msgspec
@@ -9,9 +8,11 @@ from msgspec import Struct, field
 from otelprof._guard import warn
 from otelprof._journal.reader import Position
 from otelprof._journal.state import State
+from otelprof._ship.metric_totals import Totals
 from otelprof._spool import folder
 from otelprof._spool.documents import Manifest
 from otelprof._spool.records import Identified
+from otelprof._spool.reserved import ReservedFile
 
 _MAX_LOSSES = 5
 
@@ -28,6 +29,10 @@ class Checkpoint(Struct, kw_only=True):
     dropped: int = field(name="dropped", default=0)
     windows_lost: int = field(name="windows_lost", default=0)
     losses: list[str] = field(name="losses", default_factory=list)
+    # The job's shipper had metrics off, so no later one exports any.
+    no_metrics: bool = field(name="no_metrics", default=False)
+    # Of the steps that have left `state`.
+    metrics: Totals | None = field(name="metrics", default=None)
 
     def lose(self, spans: int, why: str) -> None:
         """Count spans that never became requests."""
@@ -46,10 +51,10 @@ def load_checkpoint(spool: Path, manifest: Manifest) -> tuple[Checkpoint, bool]:
     fresh = Checkpoint(
         nonce=manifest.nonce, state=State(identified=Identified(manifest.identity, shared=True))
     )
+    file = ReservedFile(spool / folder.CHECKPOINT)
+    file.allocate()
     try:
-        stored = msgspec.msgpack.decode(
-            folder.read_file(spool / folder.CHECKPOINT), type=Checkpoint
-        )
+        stored = msgspec.msgpack.decode(file.read(), type=Checkpoint)
     except FileNotFoundError:
         return fresh, True
     except (OSError, msgspec.DecodeError, UnicodeDecodeError):
@@ -59,6 +64,21 @@ def load_checkpoint(spool: Path, manifest: Manifest) -> tuple[Checkpoint, bool]:
 
 
 def save_checkpoint(spool: Path, checkpoint: Checkpoint) -> None:
-    # On a full disk, shipping on without one is what makes room again.
-    with contextlib.suppress(OSError):
-        folder.write_file(spool / folder.CHECKPOINT, msgspec.msgpack.encode(checkpoint))
+    """If it cannot be saved at all, shipping on without it is what makes room again."""
+    file, data = ReservedFile(spool / folder.CHECKPOINT), msgspec.msgpack.encode(checkpoint)
+    if not file.write(data):
+        file.write(msgspec.msgpack.encode(_without_ranges(data)))
+
+
+def _without_ranges(encoded: bytes) -> Checkpoint:
+    """A copy that is small enough for the reserve. It counts the ranges that it lacks as lost."""
+    checkpoint = msgspec.msgpack.decode(encoded, type=Checkpoint)
+    state, lost = checkpoint.state, 0
+    for period in (state.current, *state.settling, *state.held, state.outside):
+        lost += len(period.ranges) if period.ships or period is state.outside else 0
+        period.events_dropped += len(period.events) + len(period.late_events)
+        period.ranges, period.events, period.late_events = [], [], []
+    checkpoint.recorded += lost
+    checkpoint.dropped += lost
+    checkpoint.losses.append("the shipper ended while the spool's disk was full")
+    return checkpoint

@@ -1,11 +1,14 @@
 """Follows one spool: from its journal and windows to its outbox, resumably."""
 
 import contextlib
+import math
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from otelprof._analyse.summary import StepSummary
+from otelprof._identity import Identity
 from otelprof._journal.assembler import Assembler, last_step
 from otelprof._journal.lots import Lots
 from otelprof._journal.reader import JournalReader
@@ -29,12 +32,13 @@ _CHECKPOINT_EVERY_S = 5.0
 def claim(spool: Path, hub: MetricsHub | None = None, exemplars: bool = True) -> "Follower | None":
     """`None` if another shipper has the spool. Raises `InputError` or `OSError`."""
     read_manifest(spool)
+    changed_at = spool.stat().st_mtime
     lock = locks.acquire(spool / folder.SHIPPER_LOCK)
     if lock is None:
         return None
     try:
         # Read again, because the last shipper may have finished and removed it meanwhile.
-        return Follower(spool, read_manifest(spool), lock, hub, exemplars)
+        return Follower(spool, read_manifest(spool), lock, hub, exemplars, changed_at)
     except BaseException:
         lock.release()
         raise
@@ -48,6 +52,7 @@ class Follower:
         lock: locks.Lock,
         hub: MetricsHub | None,
         exemplars: bool,
+        changed_at: float,
     ) -> None:
         self.spool, self._policy, self._lock = spool, manifest.policy, lock
         folder.remove_drafts(spool)
@@ -55,7 +60,10 @@ class Follower:
         checkpoint, state = self._checkpoint, self._checkpoint.state
         self._state = state
         self.outbox = Outbox(spool, manifest.nonce, checkpoint.next_request if trusted else None)
-        self.measurements = Measurements(hub, manifest, state, exemplars)
+        self.job_alive = locks.is_held(spool / folder.JOB_LOCK)
+        if self.job_alive and hub is not None and not hub.enabled:
+            checkpoint.no_metrics = True
+        self.measurements = Measurements(spool, hub, manifest, checkpoint, exemplars)
         self._reader = JournalReader(spool, checkpoint.position)
         self._assembler = Assembler(state, manifest.policy.max_events_per_step, self)
         self._lots = Lots(state, manifest.policy.slow_step_ratio, self._on_step)
@@ -68,7 +76,9 @@ class Follower:
         self._seen_alive = False
         self._written: Status | None = None
         self._step: tuple[int | None, float] = (None, 0.0)
-        self.job_alive = True
+        self.outbox.keeps_refused = not self.job_alive
+        # A spool's age is its folder's, which attempts to deliver it must not reset.
+        self._abandoned_at = None if self.job_alive else changed_at
         self.job_died = False
         # Everything that the job recorded is in the outbox, or has left it.
         self.exhausted = False
@@ -78,6 +88,16 @@ class Follower:
         """The spool was deleted. Whatever is at its path now is not ours."""
         job_lock_gone = self._has_job_lock and not os.path.lexists(self.spool / folder.JOB_LOCK)
         return job_lock_gone or self._lock.orphaned
+
+    @property
+    def identity(self) -> Identity:
+        return self._state.identified.identity
+
+    @property
+    def backed_up(self) -> bool:
+        """An ended job needs no room, so its journal can wait unread, and nothing is evicted."""
+        waits = not (self.job_alive or self.outbox.discards)
+        return waits and self.outbox.size > self._policy.max_spool_bytes // 4
 
     @property
     def books(self) -> Books:
@@ -104,7 +124,11 @@ class Follower:
         With `final`, the journal is taken to end where it stands, although its job may go on.
         """
         self.job_alive = locks.is_held(self.spool / folder.JOB_LOCK)
-        if self.exhausted or self.gone:
+        # With the job gone, there is nobody to tell of a loss.
+        self.outbox.keeps_refused = not self.job_alive
+        if self.exhausted or self.gone or self.backed_up:
+            if self.measurements.wants_checkpoint:
+                self._commit()
             return False
         state = self._state
         records = [] if state.stopped else self._reader.read(job_ended=not self.job_alive)
@@ -119,15 +143,16 @@ class Follower:
 
         now_ns = self._job_clock_ns()
         stall = self._stalls.look(now_ns, silence_counts=not self._reader.blocked)
-        for lot in self._lots.ready(now_ns, hurry=stall is not None):
+        # A job with no room sends no news, and steps that wait take room in the checkpoint.
+        for lot in self._lots.ready(now_ns, hurry=stall is not None or self._reader.blocked):
             self._packer.add(lot)
         if stall is not None:
             self._packer.add(stall)
         moved_on = self._reader.position.segment != self._committed_segment
-        # After a restart, steps since the last checkpoint count twice in the metrics.
         stepped = state.steps_ended != self._committed_steps
         aged = stepped and time.monotonic() - self._committed_at > _CHECKPOINT_EVERY_S
-        if state.stopped or stall is not None or moved_on or aged or self._packer.due:
+        wanted = self._packer.due or self.measurements.wants_checkpoint
+        if state.stopped or stall is not None or moved_on or aged or wanted:
             self._commit()
         self.exhausted = state.stopped
         return self._reader.behind and not state.stopped
@@ -138,6 +163,36 @@ class Follower:
             for lot in self._lots.ready(self._job_clock_ns(), hurry=True):
                 self._packer.add(lot)
             self._commit()
+
+    def export_last_metrics(self) -> None:
+        """Starts an attempt. `measurements` has the outcome."""
+        self.measurements.health(self.books, sum(folder.file_sizes(self.spool).values()))
+        self._commit()
+        self.measurements.close()
+
+    def count_undelivered(self, keep_going: Callable[[], bool]) -> int:
+        """The spans that an ended job's spool holds. Nothing is stored, so release it next."""
+        before, self.outbox.discards = self.books, True
+        while not (self.exhausted or self.gone) and keep_going():
+            self.poll()
+        return before.spooled + self._checkpoint.recorded - before.recorded
+
+    def give_up_operators(self, why: str) -> tuple[int, int] | None:
+        """Those of the oldest window that has any. Returns the spans and unread windows lost."""
+        with self.outbox.lock:
+            waiting = self.outbox.spans
+            if self.outbox.thin_oldest():
+                lost = waiting - self.outbox.spans
+                self._checkpoint.dropped += lost
+                self._checkpoint.explain(why)
+                self._commit()
+                return lost, 0
+        # Its reader counts it as lost.
+        for name in folder.file_sizes(self.spool, folder.WINDOW_PREFIX):
+            with contextlib.suppress(OSError):
+                (self.spool / name).unlink()
+                return 0, int("." not in name)
+        return None
 
     def report(self, problem: str | None, done: bool = False) -> None:
         """Tell the job, and the metrics, how things stand."""
@@ -150,10 +205,11 @@ class Follower:
         status = Status(
             books=books,
             windows_lost=checkpoint.windows_lost,
-            problem=problem if len(self.outbox) else None,
+            problem=problem if len(self.outbox) else self.measurements.problem,
             losses=checkpoint.losses + ([refusal] if refusal else []),
             done=done,
-            identity=state.identified.identity,
+            metrics_unsent=self.measurements.unsent and not self.outbox.spans,
+            identity=self.identity,
             step=self._step[0],
             step_seen_at=self._step[1],
             step_s=state.pace.usual_ns / 1e9,
@@ -165,9 +221,13 @@ class Follower:
 
     def release(self, remove: bool = False) -> None:
         self.outbox.close()
-        self.measurements.close()
-        if remove and not self.gone:
+        gone = self.gone
+        self.measurements.release(spool_deleted=gone)
+        if remove and not gone:
             folder.remove_spool(self.spool)
+        elif self._abandoned_at is not None and not gone:
+            with contextlib.suppress(OSError):
+                os.utime(self.spool, (time.time(), self._abandoned_at))
         self._lock.release()
 
     def lost(self, spans: int, why: str) -> None:
@@ -192,7 +252,7 @@ class Follower:
             with contextlib.suppress(OSError):
                 capture_after_slow(
                     self.spool,
-                    self._state.identified.identity,
+                    self.identity,
                     summary.number,
                     self._state.pace.usual_ns / 1e9,
                     self._policy.capture_cooldown_s,
@@ -201,20 +261,24 @@ class Follower:
     def _commit(self) -> None:
         checkpoint, spent = self._checkpoint, self._packer.spent
         self._packer.flush()
-        if self.gone:
+        if self.gone or self.outbox.discards:
+            spent.clear()
+            self.measurements.publish()
             return
         checkpoint.next_request = self.outbox.next_request
         save_checkpoint(self.spool, checkpoint)
         self.outbox.publish()
+        self.measurements.publish()
         self._committed_segment = self._reader.position.segment
         self._committed_steps, self._committed_at = self._state.steps_ended, time.monotonic()
         self._reader.remove_read_segments(last_too=self._state.stopped)
         for file in spent:
             file.remove()
         # The other half is for the journal, and for the window that is being saved.
+        max_bytes = self._policy.max_spool_bytes // 2 if self.job_alive else math.inf
         with self.outbox.lock:
             waiting = self.outbox.spans
-            if self.outbox.shrink(self._policy.max_spool_bytes // 2):
+            if self.outbox.shrink(max_bytes):
                 checkpoint.dropped += waiting - self.outbox.spans
                 checkpoint.explain("the spool reached max_spool_bytes, or its disk is full")
         if spent:

@@ -16,6 +16,7 @@ from otelprof import _attributes as names
 from otelprof._errors import InputError
 from otelprof._ship.courier import Courier, Receipt
 from otelprof._ship.decode import attributes_of, scopes_of
+from otelprof._ship.metrics import MetricsHub
 from otelprof._ship.request import Request
 from otelprof._shipper.follower import Follower, claim
 from otelprof._spool import folder, locks
@@ -24,45 +25,65 @@ from otelprof._spool.documents import read_manifest
 
 # The job's own shipper ends within this time.
 _SHIPPER_WAIT_S = 60.0
+_RETRY_METRICS_S = 0.5
 
 
 class SpoolResult(Struct):
     # Of what the spool still held.
     books: Books
     traces: list[tuple[int | None, bytes]] = []
-    problem: str | None = None
+    # Why spans were rejected, and why delivery was given up.
+    refusal: str | None = None
+    failure: str | None = None
+    removed: bool = True
 
 
 def send_spool(
     spool: Path,
     courier: Courier,
+    hub: MetricsHub | None,
     keep_trying: Callable[[str, float], bool],
     on_progress: Callable[[int], None],
 ) -> SpoolResult:
-    """Deliver what is left, and remove the spool once it is empty. Raises `InputError`."""
-    follower = _take_over(spool)
+    """Waits for the spool's own shipper to end. Raises `InputError`."""
+    follower = _take_over(spool, hub)
     if follower is None:
         return SpoolResult(Books())
+    return deliver_spool(follower, courier, keep_trying, on_progress)
+
+
+def deliver_spool(
+    follower: Follower,
+    courier: Courier,
+    keep_trying: Callable[[str, float], bool],
+    on_progress: Callable[[int], None],
+) -> SpoolResult:
+    """Deliver what is left, and release the spool. It is removed once it is empty."""
     traces: dict[bytes, int | None] = {}
-    before, problem, emptied = follower.books, None, False
+    result = SpoolResult(Books(), removed=False)
     try:
+        before = follower.books
         for request in _requests(follower, final=False):
             receipt = courier.deliver(request, keep_trying, cautious=True)
             follower.outbox.settle(receipt)
             if receipt.sent:
                 _note_traces(request, traces)
-            if receipt.rejected or receipt.unsent:
-                problem = receipt.problem
             if receipt.unsent:
+                result.failure = receipt.problem
                 break
+            if receipt.rejected:
+                result.refusal = receipt.problem
             on_progress(request.spans)
         else:
-            emptied = True
-        books = follower.books.since(before)
-        follower.report(problem)
+            result.failure = _export_metrics(follower, keep_trying)
+            result.removed = not (result.failure or follower.outbox.kept_spans)
+        result.books = follower.books.since(before)
+        result.books.rejected += follower.outbox.kept_spans
+        follower.report(result.failure)
     finally:
-        follower.release(remove=emptied)
-    return SpoolResult(books, [(step, trace_id) for trace_id, step in traces.items()], problem)
+        follower.release(remove=result.removed)
+    result.traces = [(step, trace_id) for trace_id, step in traces.items()]
+    return result
 
 
 def read_spool(spool: Path) -> Iterator[ExportTraceServiceRequest]:
@@ -91,14 +112,25 @@ def read_spool(spool: Path) -> Iterator[ExportTraceServiceRequest]:
         raise InputError(f"{spool}: the spool cannot be read: {error}") from None
 
 
-def _take_over(spool: Path) -> Follower | None:
+def _export_metrics(follower: Follower, keep_trying: Callable[[str, float], bool]) -> str | None:
+    """Returns the problem, if they could not be delivered."""
+    while not follower.gone:
+        follower.export_last_metrics()
+        if (problem := follower.measurements.wait()) is None:
+            break
+        if not keep_trying(problem, _RETRY_METRICS_S):
+            return f"the job's metrics are unsent: {problem}"
+    return None
+
+
+def _take_over(spool: Path, hub: MetricsHub | None) -> Follower | None:
     """`None` if the job's own shipper finished the work meanwhile."""
     deadline = time.monotonic() + _SHIPPER_WAIT_S
-    read_manifest(spool)
     try:
+        read_manifest(spool)
         if locks.is_held(spool / folder.JOB_LOCK):
             raise InputError(f"{spool}: its job is still running; `otelprof watch` ships live jobs")
-        while (follower := claim(spool)) is None:
+        while (follower := claim(spool, hub)) is None:
             if time.monotonic() > deadline:
                 raise InputError(f"{spool}: another otelprof process is sending it")
             time.sleep(0.1)

@@ -1,32 +1,66 @@
-"""Feeds a spool's metrics."""
+"""Feeds a spool's metrics, whose totals are part of its checkpoint."""
 
-import threading
 from collections.abc import Sequence
+from pathlib import Path
 
 from otelprof._analyse.summary import StepSummary
 from otelprof._analyse.totals import DeviceTotals
 from otelprof._identity import resource_of
 from otelprof._journal.lots import Lot, key_of
-from otelprof._journal.state import Period, State
+from otelprof._journal.state import Period
 from otelprof._ship.job_metrics import JobMetrics
+from otelprof._ship.meters import Meters
+from otelprof._ship.metric_totals import Totals
 from otelprof._ship.metrics import MetricsHub
+from otelprof._shipper.checkpoint import Checkpoint
 from otelprof._shipper.placing import place
+from otelprof._spool import folder
 from otelprof._spool.books import Books
 from otelprof._spool.documents import Manifest
 from otelprof._spool.records import Memory
+from otelprof._spool.reserved import ReservedFile
 
 _MAX_EARLY_DEVICES = 64
 
 
 class Measurements:
-    """They start with the first step, window or hang, when the rank knows who it is."""
+    """They start with the first step, window or hang, when the rank knows who it is.
+
+    With nowhere to export them they are still added up, for whoever ships the rest of the spool.
+    """
 
     def __init__(
-        self, hub: MetricsHub | None, manifest: Manifest, state: State, exemplars: bool
+        self,
+        spool: Path,
+        hub: MetricsHub | None,
+        manifest: Manifest,
+        checkpoint: Checkpoint,
+        exemplars: bool,
     ) -> None:
-        self._hub, self._manifest, self._state, self._exemplars = hub, manifest, state, exemplars
+        self._spool, self._manifest = spool, manifest
+        self._hub = hub if hub is not None and hub.enabled else None
+        self._checkpoint, self._state = checkpoint, checkpoint.state
+        self._exemplars = exemplars and hub is not None and hub.takes_exemplars
         self._job: JobMetrics | None = None
         self._memory: dict[str, Memory] = {}
+        if checkpoint.metrics is not None:
+            self._started()
+
+    @property
+    def wants_checkpoint(self) -> bool:
+        """An export is waiting for one."""
+        return self._job is not None and not self._job.published.is_set()
+
+    @property
+    def problem(self) -> str | None:
+        """Why the last export has to be tried again."""
+        return None if self._job is None else self._job.problem
+
+    @property
+    def unsent(self) -> bool:
+        """The last export has been asked for, and has not succeeded yet."""
+        job = self._job
+        return job is not None and job.closing and (not job.closed.is_set() or bool(job.problem))
 
     def step(self, period: Period, summary: StepSummary) -> None:
         if (job := self._started()) is None:
@@ -53,15 +87,43 @@ class Measurements:
         if (job := self._started() if stalled else self._job) is not None:
             job.record_health(books, spool_bytes, self._state.paused_ns / 1e9, stalled)
 
-    def close(self) -> threading.Event | None:
-        """Set once the last export is over."""
-        self._hub = None
-        return None if self._job is None else self._job.close()
+    def publish(self) -> None:
+        """The checkpoint has the totals, so they may be exported."""
+        if self._job is not None:
+            self._job.publish()
+
+    def close(self) -> None:
+        """Ask for the last export. If that has a `problem`, call this again."""
+        if self._job is not None and self._hub is not None:
+            self._job.close()
+
+    def wait(self) -> str | None:
+        """For the end of the export that `close` asked for. Returns its `problem`."""
+        if self._job is not None and self._job.closing:
+            self._job.closed.wait()
+        return self.problem
+
+    def release(self, spool_deleted: bool) -> None:
+        """The next shipper exports what is left, unless there is no spool for it to read."""
+        if self._job is not None and self._job.meters is not None:
+            self._job.meters.stop_storing()
+            if spool_deleted:
+                self._job.publish()
+                self.close()
+            else:
+                self._job.abandoned = True
 
     def _started(self) -> JobMetrics | None:
-        if self._job is None and self._hub is not None:
-            identity = self._state.identified.identity
-            self._job = self._hub.job(identity, resource_of(identity, self._manifest.resource))
+        checkpoint = self._checkpoint
+        if self._job is None and not checkpoint.no_metrics:
+            totals = checkpoint.metrics = checkpoint.metrics or Totals()
+            if self._hub is None:
+                self._job = JobMetrics(Meters(totals), (), lambda _: None)
+            else:
+                identity = self._state.identified.identity
+                resource = resource_of(identity, self._manifest.resource)
+                exports_file = ReservedFile(self._spool / folder.EXPORTS)
+                self._job = self._hub.job(identity, resource, (totals, exports_file))
             while self._memory:
                 self.memory(self._memory.popitem()[1])
         return self._job

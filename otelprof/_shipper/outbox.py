@@ -46,6 +46,8 @@ class Ledger(Struct, kw_only=True):
     refusal: str | None = None
     # Requests below this number are settled.
     next_request: int = 0
+    # Except these, which were refused and are kept for another try.
+    kept: list[int] = []
 
 
 class Outbox:
@@ -59,6 +61,13 @@ class Outbox:
         self._staged: list[Entry] = []
         self._in_flight: Entry | None = None
         self._closed = False
+        # Whether a request that is refused as a whole stays on disk, and those that have.
+        self.keeps_refused = False
+        self._kept: list[Entry] = []
+        # New requests are only counted by their maker, and then thrown away.
+        self.discards = False
+        if self.ledger is not ledger:
+            self._save_ledger()  # While there is room for it.
         numbers = [entry.number + 1 for entry in self._entries]
         self.next_request = max([next_request or 0, self.ledger.next_request, *numbers])
 
@@ -68,7 +77,16 @@ class Outbox:
     @property
     def spans(self) -> int:
         with self.lock:
-            return sum(entry.spans for entry in (*self._entries, *self._staged))
+            return sum(entry.spans for entry in (*self._entries, *self._staged, *self._kept))
+
+    @property
+    def size(self) -> int:
+        with self.lock:
+            return sum(entry.size for entry in self._entries)
+
+    @property
+    def kept_spans(self) -> int:
+        return sum(entry.spans for entry in self._kept)
 
     @property
     def has_staged(self) -> bool:
@@ -79,6 +97,8 @@ class Outbox:
         batch, earlier = self.next_request, len(self._staged)
         try:
             for request in requests:
+                if self.discards:
+                    continue
                 entry = Entry(self.next_request, batch, request.spans, detail, len(request.body))
                 self.next_request += 1
                 self._store(entry, request.body)
@@ -110,23 +130,27 @@ class Outbox:
             if entry is None or self._closed:
                 return
             ledger = self.ledger
+            if self.keeps_refused and receipt.rejected == entry.spans and entry.body is None:
+                self._kept.append(self._entries.popleft())
+                ledger.kept, ledger.refusal = sorted({*ledger.kept, entry.number}), receipt.problem
+                return
             ledger.sent += receipt.sent
             ledger.rejected += receipt.rejected
             if receipt.rejected:
                 ledger.refusal = receipt.problem
             if receipt.unsent is None:
-                ledger.next_request = entry.number + 1
+                ledger.next_request = max(ledger.next_request, entry.number + 1)
+                ledger.kept = [number for number in ledger.kept if number != entry.number]
                 self._entries.popleft()
             elif receipt.unsent.spans < entry.spans:
                 self._replace(entry, receipt.unsent)
             else:
                 return
-            with contextlib.suppress(OSError):
-                write_document(self._spool / folder.LEDGER, ledger)
+            self._save_ledger()
             if receipt.unsent is None:
                 self._remove(entry)
 
-    def shrink(self, max_bytes: int) -> bool:
+    def shrink(self, max_bytes: float) -> bool:
         """Give up operators, and only then whole batches, oldest first. True if any went."""
         shrunk = False
         with self.lock:
@@ -134,23 +158,31 @@ class Outbox:
                 waiting = [entry for entry in self._entries if entry is not self._in_flight]
                 if not waiting:
                     break
-                first = next((entry for entry in waiting if entry.detail), waiting[0])
-                batch = [entry for entry in waiting if entry.batch == first.batch]
-                if first.detail:
-                    self._thin(batch)
-                else:
-                    self._evict(batch)
+                if not self.thin_oldest():
+                    self._evict([entry for entry in waiting if entry.batch == waiting[0].batch])
                 shrunk = True
         return shrunk
+
+    def thin_oldest(self) -> bool:
+        """Give up the operators of one batch. False if none has any."""
+        with self.lock:
+            waiting = [entry for entry in self._entries if entry is not self._in_flight]
+            first = next((entry for entry in waiting if entry.detail), None)
+            if first is not None:
+                self._thin([entry for entry in waiting if entry.batch == first.batch])
+            return first is not None
 
     def close(self) -> None:
         with self.lock:
             self._closed = True
 
-    def _too_large(self, max_bytes: int) -> bool:
+    def _save_ledger(self) -> None:
+        with contextlib.suppress(OSError):
+            write_document(self._spool / folder.LEDGER, self.ledger)
+
+    def _too_large(self, max_bytes: float) -> bool:
         in_memory = sum(entry.size for entry in self._entries if entry.body is not None)
-        total = sum(entry.size for entry in self._entries)
-        return total > max_bytes or in_memory > _MAX_MEMORY_BYTES
+        return self.size > max_bytes or in_memory > _MAX_MEMORY_BYTES
 
     def _thin(self, batch: list[Entry]) -> None:
         thinned = thin(self._load(entry) or Request(b"", 0) for entry in batch)
@@ -173,6 +205,8 @@ class Outbox:
         self._store(entry, request.body)
         if entry.name != old_name:
             folder.remove_file(self._spool / old_name)
+            if entry.body is not None:
+                self._store(entry, request.body)  # The old file has made room.
 
     def _store(self, entry: Entry, body: bytes) -> None:
         try:
@@ -197,10 +231,11 @@ class Outbox:
             for name, size in folder.file_sizes(self._spool, folder.OUTBOX_PREFIX).items()
             if (match := _NAME.fullmatch(name))
         ]
+        ledger = self.ledger
         kept: dict[int, Entry] = {}
         # Of two files with one number, the smaller was about to replace the other.
         for entry in sorted(found, key=lambda entry: (entry.number, entry.spans, entry.detail)):
-            settled = entry.number < self.ledger.next_request
+            settled = entry.number < ledger.next_request and entry.number not in ledger.kept
             uncovered = next_request is not None and entry.number >= next_request
             if settled or uncovered or kept.setdefault(entry.number, entry) is not entry:
                 self._remove(entry)

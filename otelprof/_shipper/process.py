@@ -15,6 +15,7 @@ from otelprof._errors import InputError
 from otelprof._settings import Settings
 from otelprof._shipper.crew import POLL_S, Crew
 from otelprof._shipper.follower import Follower
+from otelprof._shipper.housekeeping import Housekeeping
 from otelprof._spool import folder, locks
 
 # Whatever it is stuck in, a shipper ends this long after its job.
@@ -45,30 +46,42 @@ def main(spool: str) -> NoReturn:
 
 
 def _ship(spool: Path, settings: Settings, terminated: threading.Event) -> None:
-    crew: Crew = Crew(settings, before_done=lambda: crew.sender.close(_CLOSE_S))
-    follower = crew.adopt(spool)
+    def may_finish() -> bool:
+        # An SDK exporter has to flush first.
+        crew.sender.close(_CLOSE_S)
+        return housekeeping.may_job_leave()
+
+    crew = Crew(settings, may_finish)
+    if (follower := crew.adopt(spool)) is None:
+        return
+    housekeeping = Housekeeping(follower, settings)
     ended_at = None
-    while follower is not None and crew.followers:
+    while crew.followers:
         if crew.tend(spool):
             continue
         if len(follower.outbox) and not crew.sender.alive:
             raise OSError("the sending thread ended")
         if terminated.is_set() and crew.followers:
             follower.hurry()
-        if follower.exhausted and not follower.job_alive:
+        if (follower.exhausted or follower.backed_up) and not follower.job_alive:
             ended_at = ended_at or time.monotonic()
-            if _hopeless(follower, crew, ended_at):
+            if crew.followers and _hopeless(follower, crew, ended_at):
                 break
         time.sleep(_ENDING_POLL_S if follower.exhausted else POLL_S)
+    delivered = follower.exhausted and not crew.followers
     crew.close(_CLOSE_S)
+    if delivered:
+        housekeeping.finish()
 
 
 def _hopeless(follower: Follower, crew: Crew, ended_at: float) -> bool:
     """A job that left in order has told the user how to send the rest. A dead one has not."""
+    longest_s = _OUTLIVE_S - 2 * _CLOSE_S
     if not len(follower.outbox):
-        return False
+        patience_s = 0 if follower.measurements.problem else _NO_PROGRESS_S
+        return bool(crew.held_up(follower.spool, longest_s if follower.job_died else patience_s))
     if follower.job_died:
-        return time.monotonic() - ended_at > _OUTLIVE_S - 2 * _CLOSE_S
+        return time.monotonic() - ended_at > longest_s
     idle_s = time.monotonic() - max(crew.sender.progressed_at, ended_at)
     return crew.sender.failure is not None or idle_s > _NO_PROGRESS_S
 

@@ -1,5 +1,7 @@
 """The sidecar's loop: all the spools and profiles in one folder."""
 
+import contextlib
+import math
 import threading
 import time
 from pathlib import Path
@@ -7,15 +9,20 @@ from pathlib import Path
 from otelprof._errors import InputError
 from otelprof._guard import log, warn
 from otelprof._settings import Settings
+from otelprof._shipper.cleanup import Cleanup
 from otelprof._shipper.crew import POLL_S, Crew
 from otelprof._shipper.dropped import DroppedProfiles
 from otelprof._spool import folder, locks
 from otelprof._spool.documents import read_manifest
+from otelprof._spool.notices import post_notice
 from otelprof._spool.survey import spools_in
 
 _SCAN_EVERY_S = 0.25
 _RETRY_AFTER_S = 30.0
 _CLOSE_S = 2.0
+_CLEAN_EVERY_S = 5.0
+# After this, a spool that holds only metrics makes way for others until its next turn.
+_METRICS_PATIENCE_S = 10.0
 # A large window keeps the loop for a while.
 _STUCK_AFTER_S = 300.0
 # Each holds a file open. The others wait their turn.
@@ -30,9 +37,23 @@ class Watcher:
         self._crew = Crew(settings)
         self._dropped = DroppedProfiles(root, settings)
         self._refused: dict[Path, tuple[float, str]] = {}
+        self._cleanup = Cleanup(root, self, let_go=self._dismiss)
         self._scanned_at = 0.0
-        self._turned_at = time.monotonic()
+        self._turned_at = self._cleaned_at = time.monotonic()
+        # Spools that could not be delivered whole, and that no follower holds for now.
+        self._held_up: set[Path] = set()
         self._draining = False
+
+    @property
+    def listening(self) -> bool:
+        return not self._draining
+
+    def say(self, message: str) -> None:
+        """In our own log, and in those of the running jobs."""
+        warn(message)
+        for spool, follower in self._crew.followers.items():
+            if follower.job_alive:
+                post_notice(spool, message)
 
     def health(self) -> dict[str, object]:
         """An outage of the receiver is shown, and is no reason to be restarted."""
@@ -68,7 +89,8 @@ class Watcher:
                 break
             if not busy:
                 time.sleep(POLL_S)
-        if unsent := unsent or self._dropped.waiting:
+        unfinished = any(not follower.job_alive for follower in self._crew.followers.values())
+        if unsent := unsent or unfinished or self._dropped.waiting:
             health = self.health()
             warn(
                 f"{health['unsent_spans']:,} spans and {health['unsent_profiles']} profile(s) stay "
@@ -76,7 +98,7 @@ class Watcher:
             )
         self._dropped.close()
         self._crew.close(_CLOSE_S)
-        return not unsent
+        return not (unsent or self._held_up)
 
     def _unsent_spans(self) -> int:
         return sum(outbox.spans for outbox in list(self._crew.sender.outboxes))
@@ -86,20 +108,45 @@ class Watcher:
         if now - self._scanned_at >= _SCAN_EVERY_S:
             self._scanned_at = now
             self._adopt_new(now)
+        if now - self._cleaned_at >= _CLEAN_EVERY_S:
+            self._clean()
+            self._cleaned_at = time.monotonic()
         busy = False
         for spool in self._crew.followers:
             try:
-                busy |= self._crew.tend(spool)
+                busy |= self._tend(spool)
             except Exception as error:
                 # One rank's spool must not stop the others'.
-                if spool in self._crew.followers:
-                    self._crew.dismiss(spool)
+                self._dismiss(spool)
                 self._refuse(spool, f"{spool}: shipping failed, and will be tried again: {error!r}")
         return busy
+
+    def _tend(self, spool: Path) -> bool:
+        busy = self._crew.tend(spool)
+        if spool in self._crew and (why := self._crew.held_up(spool, _METRICS_PATIENCE_S)):
+            # A rejected request gets another try only when someone starts a command again.
+            rejected = self._crew.followers[spool].outbox.kept_spans
+            self._crew.dismiss(spool)
+            self._held_up.add(spool)
+            self._refuse(spool, f"{spool} stays: {why}", math.inf if rejected else _RETRY_AFTER_S)
+        return busy
+
+    def _dismiss(self, spool: Path) -> None:
+        if spool in self._crew:
+            self._crew.dismiss(spool)
+
+    def _clean(self) -> None:
+        """While delivery works, it is what makes room."""
+        with contextlib.suppress(OSError):
+            self._cleanup.finish_removals()
+            self._cleanup.remove_old(self._held_up)
+            failing = self._crew.sender.problem is not None
+            self._cleanup.free_disk(spools_in(self._root) if failing else self._held_up)
 
     def _adopt_new(self, now: float) -> None:
         spools, followed = spools_in(self._root), self._crew.followers
         self._refused = {spool: self._refused[spool] for spool in spools if spool in self._refused}
+        self._held_up &= set(spools) - followed.keys()
         # Newest first: those are the ones whose jobs run.
         for spool in reversed(spools):
             resting = spool in self._refused and now < self._refused[spool][0]
@@ -114,7 +161,7 @@ class Watcher:
             except OSError as error:
                 self._refuse(spool, f"{spool}: the spool cannot be locked: {error}")
 
-    def _refuse(self, spool: Path, why: str) -> None:
+    def _refuse(self, spool: Path, why: str, rest_s: float = _RETRY_AFTER_S) -> None:
         if self._refused.get(spool, (0, ""))[1] != why and spool in spools_in(self._root):
             warn(why)
-        self._refused[spool] = (time.monotonic() + _RETRY_AFTER_S, why)
+        self._refused[spool] = (time.monotonic() + rest_s, why)

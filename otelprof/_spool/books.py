@@ -18,6 +18,13 @@ class Books(Struct, kw_only=True):
     def spooled(self) -> int:
         return self.recorded - self.sent - self.folded - self.rejected - self.dropped
 
+    def summary(self) -> str:
+        """Counts that add up, as words."""
+        parts = [f"{self.sent:,} sent", f"{self.folded:,} folded into their parents"]
+        parts += [f"{self.rejected:,} rejected", f"{self.dropped:,} dropped"]
+        parts += [f"{self.spooled:,} still in the spool"] if self.spooled else []
+        return f"of {self.recorded:,} spans, {', '.join(parts)}"
+
     def since(self, earlier: "Books") -> "Books":
         """The account of the spans that were still spooled or unread at that time."""
         added = {

@@ -13,6 +13,8 @@ from otelprof._spool import folder
 from otelprof._spool.books import Books
 
 FORMAT_VERSION = 1
+# A file of any length takes up a whole block.
+_BLOCK_BYTES = 4096
 
 _Document = TypeVar("_Document", bound=Struct)
 
@@ -57,6 +59,8 @@ class Status(Struct, kw_only=True):
     losses: list[str] = []
     # The journal has ended, and nothing is left to send.
     done: bool = False
+    # All spans have left, and the last metrics have not.
+    metrics_unsent: bool = False
     identity: Identity | None = None
     # The latest step, when it was seen (Unix seconds), and how long a step takes.
     step: int | None = None
@@ -77,7 +81,13 @@ class _Versioned(Struct):
 
 
 def write_document(path: Path, document: Struct) -> None:
-    folder.write_file(path, msgspec.json.encode(document))
+    """On a full disk, an earlier version is overwritten where it is. Raises OSError."""
+    data = msgspec.json.encode(document)
+    try:
+        folder.write_file(path, data)
+    except OSError:
+        if len(data) > _BLOCK_BYTES or not folder.overwrite(path, data.ljust(_BLOCK_BYTES)):
+            raise
 
 
 def read_document(path: Path, kind: type[_Document]) -> _Document | None:

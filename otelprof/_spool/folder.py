@@ -16,6 +16,8 @@ MANIFEST = "spool.json"
 STATUS = "status.json"
 CHECKPOINT = "checkpoint.bin"
 LEDGER = "ledger.json"
+EXPORTS = "metrics.bin"
+RECIPIENT = "recipient.json"
 JOB_LOCK = "job.lock"
 SHIPPER_LOCK = "shipper.lock"
 SHIPPER_LOG = "shipper.log"
@@ -27,6 +29,7 @@ BLOCKED_PREFIX = "blocked-"
 WINDOW_PREFIX = "window-"
 OUTBOX_PREFIX = "outbox-"
 SPOOL_PREFIX = "otelprof-spool-"
+REMOVED_PREFIX = ".otelprof-removed-"
 
 
 def segment_name(number: int) -> str:
@@ -125,6 +128,15 @@ def write_file(path: Path, data: bytes) -> None:
         raise
 
 
+def overwrite(path: Path, data: bytes) -> bool:
+    """Write over the start of a file. Within the blocks that it has, this works on a full disk."""
+    try:
+        with open(open_file(path, os.O_WRONLY), "wb", buffering=0) as file:
+            return file.write(data) == len(data)
+    except OSError:
+        return False
+
+
 def remove_file(path: Path) -> None:
     with contextlib.suppress(OSError):
         path.unlink()
@@ -133,11 +145,14 @@ def remove_file(path: Path) -> None:
 def remove_drafts(path: Path) -> None:
     """Those of a shipper that was killed while it wrote."""
     for name in file_sizes(path, "."):
-        if name.startswith((OUTBOX_PREFIX, CHECKPOINT, LEDGER, STATUS), 1):
+        if name.startswith((OUTBOX_PREFIX, CHECKPOINT, LEDGER, STATUS, EXPORTS), 1):
             remove_file(path / name)
 
 
 def remove_spool(path: Path) -> None:
+    """It is renamed first, so that a kill leaves no half of it. A later shipper finishes that."""
+    with contextlib.suppress(OSError):
+        path = path.rename(path.absolute().parent / f"{REMOVED_PREFIX}{os.urandom(8).hex()}")
     # Without its manifest, what is left is no spool to anyone who looks meanwhile.
     remove_file(path / MANIFEST)
     shutil.rmtree(path, ignore_errors=True)

@@ -28,7 +28,15 @@ class Lock:
 
 def acquire(path: Path) -> Lock | None:
     """Take the lock, or return `None` if another process has it."""
-    descriptor = open_file(path, os.O_RDWR | os.O_CREAT)
+    return _take(open_file(path, os.O_RDWR | os.O_CREAT))
+
+
+def acquire_folder(path: Path) -> Lock | None:
+    """The same for a folder, which needs no room on the disk."""
+    return _take(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+
+
+def _take(descriptor: int) -> Lock | None:
     # `is_held` takes the lock for an instant, so one refusal proves nothing.
     for _ in range(3):
         try:

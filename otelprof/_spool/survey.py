@@ -1,8 +1,6 @@
-"""The spools in a folder, and the removal of abandoned ones."""
+"""The spools in a folder."""
 
-import contextlib
 import os
-import time
 from pathlib import Path
 
 from msgspec import Struct, field
@@ -11,9 +9,6 @@ from otelprof._errors import InputError
 from otelprof._spool import folder, locks
 from otelprof._spool.books import Books
 from otelprof._spool.documents import read_manifest, read_status
-
-KEEP_ABANDONED_S = 7 * 24 * 3600
-MAX_ABANDONED = 256
 
 
 class SpoolInfo(Struct):
@@ -50,21 +45,3 @@ def _inspect(path: Path) -> SpoolInfo:
 
 def survey(root: Path) -> list[SpoolInfo]:
     return [_inspect(path) for path in spools_in(root)]
-
-
-def prune_abandoned(root: Path, max_bytes: int) -> list[SpoolInfo]:
-    """Keep the newest spools that nobody holds, within limits. Returns those removed."""
-    abandoned = []
-    for spool in survey(root):
-        if spool.readable and not spool.alive and not spool.shipping:
-            with contextlib.suppress(OSError):
-                abandoned.append((time.time() - spool.path.stat().st_mtime, spool))
-    abandoned.sort(key=lambda aged: aged[0])
-    removed, total = [], 0
-    for count, (age_s, spool) in enumerate(abandoned):
-        total += spool.bytes
-        if age_s > KEEP_ABANDONED_S or count >= MAX_ABANDONED or total > max_bytes:
-            folder.remove_spool(spool.path)
-            if not spool.path.exists():
-                removed.append(spool)
-    return removed

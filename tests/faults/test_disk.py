@@ -5,17 +5,19 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 from otelprof._spool import folder
 from otelprof._spool.documents import read_status
-from otelprof._spool.survey import prune_abandoned
+from otelprof._spool.survey import spools_in
 from tests.support.backends import eventually
-from tests.support.faulty_receiver import FaultyReceiver
-from tests.support.jobs import spool_root, spools
+from tests.support.faulty_receiver import FaultyReceiver, Reply
+from tests.support.jobs import runs, spool_root, spools
 from tests.support.spans import Spans, step_of
-from tests.support.steady import STEADY, finish, recorded, reported, send_leftovers
+from tests.support.steady import STEADY, distinct, finish, recorded, reported, send_leftovers
+from tests.support.totals import counted_steps
 
 UNSHIPPED = {"shipper": "external", "shutdown_timeout_s": 0}
 
@@ -32,14 +34,48 @@ def on_small_disk(jobs, options, before, *arguments, **settings):
     )
 
 
+def seen_by(job):
+    return Path(f"/proc/{job.process.pid}/root{spool_root()}")
+
+
+def fill_disk(job):
+    filler = seen_by(job) / "filler"
+    with pytest.raises(OSError, match="No space"), open(filler, "wb", buffering=0) as file:
+        while True:
+            file.write(bytes(4096))
+    return filler
+
+
+@pytest.mark.parametrize("outage", [False, True])
+def test_a_shipper_that_is_killed_on_a_full_disk_leaves_the_counts_right(jobs, outage):
+    with FaultyReceiver("http") as faulty:
+        settings = {"shutdown_timeout_s": 120, "OTEL_METRIC_EXPORT_INTERVAL": 200}
+        job = on_small_disk(
+            jobs, "size=3m", "true", 60, 50, 0, 9, 39, endpoint=faulty.endpoint, **settings
+        )
+        (spool,) = eventually(lambda: spools_in(seen_by(job)))
+        eventually(lambda: read_status(spool).books.sent == recorded(10, 50))
+        fill_disk(job)
+        faulty.rule = lambda call: Reply(503 if outage else "OK")
+        job.go_on()
+        eventually(lambda: counted_steps(faulty) == 40)
+        eventually(lambda: read_status(spool).books.recorded == recorded(40, 50))
+        shipper = job.shipper()
+        shipper.kill()
+        eventually(lambda: not runs(shipper))
+        faulty.rule = lambda call: Reply()
+        job.go_on()
+        finish(job)
+    assert reported(job, "dropped") == recorded(30, 50) * outage
+    assert reported(job, "sent") == recorded(60, 50) - reported(job, "dropped")
+    assert reported(job, "sent") == len(distinct(faulty.spans())) and counted_steps(faulty) == 60
+
+
 def test_a_disk_that_fills_costs_counted_spans_and_then_recovers(jobs, shipped, receiver):
     # The steps after the fault fit in one segment. More could outrun the shipper and fill the disk.
     job = on_small_disk(jobs, "size=3m", "true", 200, 500, 0.01, 0, 150)
     job.wait_for("paused after 0")
-    filler = f"/proc/{job.process.pid}/root{spool_root()}/filler"
-    with pytest.raises(OSError, match="No space"), open(filler, "wb", buffering=0) as file:
-        while True:
-            file.write(bytes(4096))
+    filler = fill_disk(job)
     job.shipper().suspend()
     job.go_on()
     job.wait_for("paused after 150")
@@ -155,20 +191,22 @@ def test_a_newer_format_is_refused_and_left_alone(jobs, receiver):
     manifest.write_text(json.dumps(json.loads(original) | {"version": 2}))
     job = jobs.otelprof("send", spool, "--endpoint", receiver.http_endpoint).finish(2)
     assert "format version 2" in job.err and "Upgrade" in job.err
-    assert prune_abandoned(spool_root(), 0) == []
+    os.utime(spool, (0, 0))
+    finish(jobs.python(STEADY, 0, 0, 0, exporter="none", shutdown_timeout_s=120))
     manifest.write_text(original)
     send_leftovers(jobs, receiver)
     assert len(receiver.spans()) == recorded(2, 2)
 
 
-def test_abandoned_spools_are_bounded_by_size_and_age(jobs):
-    for _ in range(3):
-        finish(jobs.python(STEADY, 1, 1, 0, **UNSHIPPED))
-    old, older, oldest = spools()
-    for days, spool in ((1, old), (2, older), (8, oldest)):
-        os.utime(spool, (time.time() - days * 86_400,) * 2)
-    job = jobs.python(STEADY, 1, 1, 0, 0, **UNSHIPPED)
-    job.wait_for("removed 1 abandoned spool")
-    assert not oldest.exists()
-    assert [spool.path for spool in prune_abandoned(spool_root(), 3 << 19)] == [older]
-    assert len(spools()) == 2
+def test_the_exit_line_adds_up_with_folded_and_rejected_spans(jobs):
+    with FaultyReceiver("http") as faulty:
+        faulty.script(Reply(rejected=3))
+        settings = {"max_trace_bytes": 20_000, "shutdown_timeout_s": 120}
+        job = jobs.python(STEADY, 4, 500, 0, endpoint=faulty.endpoint, **settings)
+        finish(job)
+    sent, folded, rejected = (reported(job, word) for word in ("sent", "folded", "rejected"))
+    assert f"of {recorded(4, 500):,} spans" in job.err and (sent, rejected) == (
+        len(faulty.spans()),
+        3,
+    )
+    assert folded == recorded(4, 500) - sent - rejected > 0

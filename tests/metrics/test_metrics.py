@@ -18,7 +18,7 @@ from otelprof._identity import Identity, resource_of
 from otelprof._settings import Settings
 from otelprof._ship import range_labels
 from otelprof._ship.metric_names import COMMON_ATTRIBUTES, REFERENCE
-from otelprof._ship.metrics import MetricsHub, export_interval_s
+from otelprof._ship.metrics import MetricsHub
 from otelprof._spool.books import Books
 from tests.support.backends import eventually
 
@@ -311,5 +311,5 @@ def test_console_prints_a_line_of_json(monkeypatch, capsys):
 )
 def test_the_export_interval(monkeypatch, caplog, text, seconds, warns):
     monkeypatch.setenv("OTEL_METRIC_EXPORT_INTERVAL", text)
-    assert export_interval_s() == seconds
+    assert resolve_destination(Settings(), "metrics").metrics.interval_s == seconds
     assert ("OTEL_METRIC_EXPORT_INTERVAL" in caplog.text) == warns

@@ -145,7 +145,7 @@ def test_no_receiver_is_exit_code_1(file_of, absent, capsys):
 
 
 @pytest.mark.parametrize("content", [text_of(small_trace(rank=1)), b'{"schemaVersion": 1, "de'])
-def test_out_replaces_its_own_output_but_no_profile(file_of, tmp_path, content):
+def test_out_takes_its_own_output_but_no_profile(file_of, tmp_path, content):
     path, other = file_of(small_trace()), file_of(content, "b.trace.json")
     assert main(["send", "--out", str(other), str(path)]) == 2
     assert other.read_bytes() == content
