@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -33,7 +34,6 @@ def find_profiles(
     paths: Iterable[str | os.PathLike[str]],
     *,
     also: Callable[[Path], bool] | None = None,
-    recursive: bool = True,
 ) -> Found:
     """Each profile and spool once, in order of name. A named file is taken whatever it holds.
 
@@ -47,11 +47,18 @@ def find_profiles(
             if given == "":
                 search.found.errors.append("an empty PATH names no file or folder")
             elif path.is_dir():
-                search.tree(path, recursive)
+                search.tree(path)
             elif search.is_new(path):
                 search.found.files.append(path)
         except OSError as error:
             search.unreadable(path, error)
+    return search.found
+
+
+def profiles_among(paths: Iterable[Path]) -> Found:
+    """What a search of their folders would make of these files, without reading the others."""
+    search = _Search(None)
+    search.files(paths)
     return search.found
 
 
@@ -88,7 +95,7 @@ class _Search:
         cause = "no such file or folder" if missing else f"it cannot be read ({error.strerror})"
         self.found.errors.append(f"{path}: {cause}")
 
-    def tree(self, top: Path, recursive: bool) -> None:
+    def tree(self, top: Path) -> None:
         before = self._progress()
         folders = [top]
         while folders:
@@ -104,8 +111,8 @@ class _Search:
                 self.unreadable(folder, error)
                 continue
             inner = dict.fromkeys(filter(os.path.isdir, entries))
-            folders += reversed(inner) if recursive else ()
-            self._files([entry for entry in entries if entry not in inner])
+            folders += reversed(inner)
+            self.files([entry for entry in entries if entry not in inner])
         if self._progress() == before:
             self.found.errors.append(f"{top}: there are no profiles in this folder")
 
@@ -113,14 +120,11 @@ class _Search:
         found = self.found
         return len(found.files) + len(found.spools) + len(found.errors) + self._repeats
 
-    def _files(self, paths: list[Path]) -> None:
-        formats = {path: form for path in paths if (form := self._format(path))}
-        xplanes = {path.name for path, form in formats.items() if form == "xplane"}
-        for path, form in formats.items():
-            if form == "trace_events" and (copy := _XLA_JSON.fullmatch(path.name)):
-                twins = {f"{copy[1]}.xplane.pb", f"{copy[1]}.xplane.pb.gz"} if copy[1] else xplanes
-                if twins & xplanes:
-                    continue
+    def files(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            form = self._format(path)
+            if form is None or (form == "trace_events" and _has_xplane_twin(path)):
+                continue
             try:
                 if self.is_new(path):
                     self.found.files.append(path)
@@ -144,6 +148,18 @@ class _Search:
             if named or _DATA_NAME.search(path.name):
                 self.found.errors.append(str(error))
         return None
+
+
+def _has_xplane_twin(path: Path) -> bool:
+    """JAX writes each profile twice, and the JSON has less in it."""
+    if not (copy := _XLA_JSON.fullmatch(path.name)):
+        return False
+    names = (f"{copy[1]}.xplane.pb", f"{copy[1]}.xplane.pb.gz")
+    for twin in map(path.with_name, names) if copy[1] else path.parent.glob("*.xplane.pb*"):
+        with suppress(InputError):
+            if format_of(twin, thorough=True) == "xplane":
+                return True
+    return False
 
 
 def _natural(path: Path) -> tuple[list[str], str]:
