@@ -16,7 +16,7 @@ from otelprof._cli.send_output import Terminal
 from otelprof._errors import InputError, UsageError
 from otelprof._read.discover import holds_profile
 from otelprof._read.names import clean_text
-from otelprof._read.otlp_lines import holds_otlp
+from otelprof._read.otlp_documents import holds_otlp
 from otelprof._report.document import DEFAULT_TOLERANCE, Judged, judge, report_of
 from otelprof._report.excerpts import Excerpts
 from otelprof._report.html import check_target, write_page

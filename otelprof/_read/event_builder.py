@@ -17,6 +17,7 @@ from otelprof._read.event_stream import ABSENT, Event, text_of, value_of
 from otelprof._read.event_times import YEAR_NS, all_nanoseconds
 from otelprof._read.fields import whole
 from otelprof._read.lenient_json import FAULTS
+from otelprof._read.limits import VALUES, Allowance, count_values
 from otelprof._read.names import MAX_TEXT
 
 # `s`, `t` and `f` are arrows between slices. Kineto's only repeat the correlation ids.
@@ -38,7 +39,10 @@ _decode_integers = msgspec.json.Decoder(list[int]).decode
 
 
 class Builder:
-    def __init__(self, base_ns: int, has_devices: bool, record_values: bool) -> None:
+    def __init__(
+        self, base_ns: int, has_devices: bool, record_values: bool, allowance: Allowance
+    ) -> None:
+        self._allowance = allowance
         self.base_ns = base_ns
         self.slices: list[Slice] = []
         self.marks: list[Mark] = []
@@ -120,7 +124,8 @@ class Builder:
             if site is None:
                 if category == "Trace" and text_of(event.pid) in ("Spans", "Traces"):
                     continue  # It wraps the recording, and is not work.
-                site = sites[self._remember(key)] = self._site(event, kind, call_id is not None)
+                self._remember(key)
+                site = sites[key] = self._site(event, kind, call_id is not None)
 
             item = Slice(site, start, end)
             try:
@@ -220,7 +225,8 @@ class Builder:
             kind = self.kinds.get(event.cat) or self._learn(event.cat)
             site = self._sites.get(key)
             if site is None:
-                site = self._sites[self._remember(key)] = self._site(event, kind)
+                self._remember(key)
+                site = self._sites[key] = self._site(event, kind)
                 place = _place(event)
                 if place.track.startswith('{"global"'):  # It may end in another process.
                     place = place._replace(pid="")
@@ -243,8 +249,9 @@ class Builder:
             name, place = text_of(event.name), _place(event)
             if name.startswith(_WRAPPER_MARKS) and whole(place.pid) is None:
                 return
+            self._remember(key)
             name, attributes = self._describer.mark(name, event.cat, event.args)
-            known = self._mark_sites[self._remember(key)] = name, self.lanes.at(place), attributes
+            known = self._mark_sites[key] = name, self.lanes.at(place), attributes
         self.marks.append(Mark(known[0], time_ns, known[1], known[2]))
 
     def _learn(self, category: str) -> Kind:
@@ -252,14 +259,14 @@ class Builder:
         kind = self.kinds[category] = kind_of(category)
         return kind
 
-    def _remember(self, key: bytes) -> bytes:
-        """Bound the caches, as in some files no two events are alike."""
+    def _remember(self, key: bytes) -> None:
+        """Make room for a new kind of event, as in some files no two are alike."""
+        self._allowance.spend(VALUES, count_values(key))
         self._cached_bytes += len(key) + 100
         if self._cached_bytes > _CACHE_BYTES:
             self._cached_bytes = 0
             self._sites.clear()
             self._mark_sites.clear()
-        return key
 
     def _sequence(self, number: int) -> Detail | None:
         if whole(number) is None:

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Raw
 
 from otelprof._read.lenient_json import FAULTS, Malformed, Parser
+from otelprof._read.limits import VALUES, Allowance, count_values
 
 # Kineto turns every backslash into a slash, even those that torch put before quotes.
 _SLASHED_TEXT = re.compile(rb'^([ \t]*"[^"\n]*": ")((?:[^"\n]*/")+[^"\n]*)(?=",\r?$)', re.MULTILINE)
@@ -16,7 +17,8 @@ _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 class Header:
-    def __init__(self) -> None:
+    def __init__(self, allowance: Allowance) -> None:
+        self._allowance = allowance
         self.fields: dict[str, Raw] = {}
         self.damaged = False
         # Whether anything follows the end of the top-level value.
@@ -36,6 +38,7 @@ class Header:
     def _add(self, text: bytes) -> bytes:
         """Returns what follows the object."""
         rest = b""
+        self._allowance.spend(VALUES, count_values(text))
         try:
             self.fields |= _decode_fields(text)
         except FAULTS:
@@ -44,15 +47,15 @@ class Header:
         return rest
 
     def _salvage(self, text: bytes) -> bytes:
-        parser = Parser(text, 1, len(text), in_header=True)
-        faults = 0
+        start, faults = 1, 0
         while faults < _MAX_FAULTS:
-            start = parser.position
+            parser = Parser(text, start, len(text), self._allowance, in_header=True)
             try:
                 field = parser.header_field()
                 if field is None:
                     return text[parser.position :]
                 self.fields[field[0]] = Raw(msgspec.json.encode(field[1]))
+                start = parser.position
             except Malformed:
                 # The rank and the base time come after the user's fields, and must outlive them.
                 self.damaged = True
@@ -60,7 +63,7 @@ class Header:
                 key = text.find(b'"', start)
                 if key < 0 or not (following := _NEXT_FIELD.search(text, key)):
                     break
-                parser.position = following.end()
+                start = following.end()
         return b""
 
 

@@ -14,7 +14,23 @@ from msgspec import Raw, Struct
 
 from otelprof._errors import InputError
 from otelprof._read.event_header import Header
-from otelprof._read.lenient_json import FAULTS, MAX_DEPTH, Malformed, Parser, TooDeep, Unfinished
+from otelprof._read.lenient_json import (
+    FAULTS,
+    MAX_DEPTH,
+    Malformed,
+    Parser,
+    TooDeep,
+    TooLarge,
+    Unfinished,
+)
+from otelprof._read.limits import (
+    EVENTS,
+    MAX_EVENT_VALUES,
+    VALUES,
+    Allowance,
+    PastLimit,
+    count_values,
+)
 from otelprof._read.source import Source
 
 # Small enough for a chunk's events to stay in the processor's cache.
@@ -32,6 +48,8 @@ _EVENT_START = re.compile(rb'\{(?:[^{}"]*"[^"]*"){0,24}?[^{}"]*"(?:ph|ts|args)"\
 _EVENTS_END = re.compile(rb'\}\s*(?=\]\s*(?:,\s*"\w+"\s*:|\}\s*\Z|\Z))')
 _GAP = re.compile(rb"[\s,\0]*")
 _OVERLAP_BYTES = 16 << 10
+# An event that must be decoded by itself counts as this many more values.
+_SINGLE_EVENT_COST = 8
 
 
 class Event(Struct, gc=False, forbid_unknown_fields=True):
@@ -65,14 +83,14 @@ class EventStream:
     """Iterate for batches of events. `header` holds the other top-level fields after that."""
 
     def __init__(self, source: Source) -> None:
-        self.header = Header()
+        self.header = Header(source.allowance)
         self.repaired = 0
         self.unreadable = 0
         self.too_deep = 0
         self.too_large = 0
         self.cut_short = False
         self.not_utf8 = False
-        self._source = source
+        self._source, self._allowance = source, source.allowance
         self._data = source.read(CHUNK_BYTES).removeprefix(BYTE_ORDER_MARK)
         self._position = 0
         self._ended = False
@@ -93,7 +111,7 @@ class EventStream:
                 self.too_large += 1
                 self._skip_event()
                 continue
-            if not cut and self._read_more():
+            if not cut and self._search_further():
                 continue
             if self._position == len(self._data):
                 self.cut_short |= not self._bare  # The format lets a bare array stay open.
@@ -101,15 +119,32 @@ class EventStream:
             chunk = b"".join((b"[", memoryview(self._data)[self._position : cut], b"]"))
             self._check_encoding(chunk)
             try:
-                events = _decode_events(chunk)
+                events = [] if self._has_too_many_values(cut) else _decode_events(chunk)
             except FAULTS:
                 events = []
             if events:
                 self._position = cut
                 self._read_more()
-                yield events
             else:
-                yield self._one_by_one(cut or len(self._data))
+                events = self._one_by_one(cut or len(self._data))
+            self._allowance.spend(EVENTS, len(events))
+            yield events
+
+    def _has_too_many_values(self, end: int) -> bool:
+        """Whether the text from here to `end` is more than one event may hold."""
+        start = self._position
+        return (
+            end - start > MAX_EVENT_VALUES
+            and count_values(self._data, start, end) > MAX_EVENT_VALUES
+        )
+
+    def _search_further(self) -> bool:
+        """Read more, as what is held has no end of an event. The search slows at each bracket."""
+        held = len(self._data) - self._position
+        if not self._read_more():
+            return False
+        self._allowance.spend(VALUES, count_values(self._data, held) + self._data.count(b"}", held))
+        return True
 
     def _check_encoding(self, part: bytes) -> None:
         if not (self.not_utf8 or part.isascii()):
@@ -150,14 +185,23 @@ class EventStream:
 
     def _one_by_one(self, cut: int) -> list[Event]:
         events: list[Event] = []
-        data, end = self._data, 0
-        while self._data is data and len(events) < 4096:
+        data, end, rounds = self._data, 0, 0
+        while self._data is data and rounds < 4096:
             self._skip_gap()
             start = self._position
             if start >= cut or data[start] == ord("]"):
                 break
             if end <= start:
                 end = self._next_boundary(start)
+                if self._has_too_many_values(end) and (
+                    last := _EVENTS_END.search(data, start, end)
+                ):
+                    end = last.end()  # The rest may be the fields that follow the events.
+                if self._has_too_many_values(end):
+                    self.too_large += 1
+                    self._skip_event()
+                    end = 0
+                    continue
             piece = memoryview(data)[start:end]
             try:
                 events.append(_decode_event(piece))
@@ -170,19 +214,25 @@ class EventStream:
                     fields = self._salvage(end)
                 if fields:
                     try:
-                        events.append(_tidy(fields))
+                        events.append(_tidy(fields, self._allowance))
+                    except PastLimit:
+                        raise
                     except FAULTS:
                         self.unreadable += 1
+            self._allowance.spend(VALUES, _SINGLE_EVENT_COST)
+            rounds += 1
         return events
 
     def _salvage(self, end: int) -> dict[str, Raw]:
         """The fields of the event at hand. None if it is lost, or if more had to be read first."""
         start, size = self._position, len(self._data)
         while True:
-            parser = Parser(self._data, start, end)
+            parser = Parser(self._data, start, end, self._allowance)
             try:
                 value = parser.event()
                 break
+            except TooLarge:
+                self.too_large += 1
             except TooDeep:
                 self.too_deep += 1
             except Malformed as error:
@@ -215,7 +265,7 @@ class EventStream:
         while not (following := _EVENT_START.search(self._data, self._position)):
             if len(self._data) - self._position > MAX_PART_BYTES // 2:
                 self._position = len(self._data) - _OVERLAP_BYTES
-            if not self._read_more():
+            if not self._search_further():
                 last = _EVENTS_END.search(self._data, max(self._position - 1, 0))
                 self._position = last.end() if last else len(self._data)
                 self.cut_short |= not (last or self._data.rstrip().endswith(b"]"))
@@ -243,7 +293,7 @@ class EventStream:
             self.header.add_after(trailer)
 
 
-def _tidy(fields: dict[str, Raw]) -> Event:
+def _tidy(fields: dict[str, Raw], allowance: Allowance) -> Event:
     """An event from fields of unexpected names or types. What has no place goes into its args."""
     args: dict[str, Raw] = {}
     if (given := fields.pop("args", ABSENT)) != ABSENT:
@@ -252,7 +302,7 @@ def _tidy(fields: dict[str, Raw]) -> Event:
         except msgspec.ValidationError:
             args = {"args": given}
         except UnicodeError:
-            args = {key: Raw(_encode(item)) for key, item in _lenient(given).items()}
+            args = {key: Raw(_encode(item)) for key, item in _lenient(given, allowance).items()}
     event = Event(args=args)
     for key, raw in fields.items():
         if key in ("ph", "cat"):
@@ -269,9 +319,9 @@ def _tidy(fields: dict[str, Raw]) -> Event:
     return event
 
 
-def _lenient(raw: Raw) -> Any:
+def _lenient(raw: Raw, allowance: Allowance) -> Any:
     with suppress(Malformed):
-        return Parser(bytes(raw), 0, len(raw)).event()
+        return Parser(bytes(raw), 0, len(raw), allowance).event()
     raise ValueError(f"nested past {MAX_DEPTH} levels")
 
 

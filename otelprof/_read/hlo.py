@@ -3,10 +3,12 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from typing import Any
 
 from otelprof import _attributes as names
 from otelprof._model import Value
+from otelprof._read.limits import EVENTS, VALUES, Allowance
 from otelprof._read.protos import message_classes, parse_sound
 from otelprof._read.protos_wire import text_of
 
@@ -41,20 +43,28 @@ _COLLECTIVE = re.compile(
 _SHAPE = re.compile(r"\b([a-z]\w{0,15})\[((?:(?:<=)?\d{1,18},?){0,64})\]")
 _INSTRUCTION = re.compile(r"%?([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*?)(?:\), [a-z_]+=|\Z)", re.S)
 _MAX_SHAPES = 64
+# A collective's size is that of all its inputs.
+_MAX_INPUTS = 4096
 _LOCAL_ID = 0xFFFFFFFF
 
 
-def describe_module(proto: bytes) -> dict[str, dict[str, Value]]:
+def describe_module(proto: bytes, allowance: Allowance) -> dict[str, dict[str, Value]]:
     """The attributes of each instruction of a serialized `HloProto`, by its name."""
-    module = parse_sound(_CLASSES["Hlo"], proto)[0].module
+    module = parse_sound(_CLASSES["Hlo"], proto, allowance)[0].module
     described = {}
     for computation in module.computations:
+        allowance.spend(EVENTS, 1 + len(computation.instructions))
         # Newer ids hold the computation in their upper half, and operands may leave that out.
         shapes = {op.id & _LOCAL_ID: list(_leaves(op.shape)) for op in computation.instructions}
         for op in computation.instructions:
-            inputs = [
-                leaf for operand in op.operands for leaf in shapes.get(operand & _LOCAL_ID, ())
-            ]
+            operands = [shapes.get(operand & _LOCAL_ID, ()) for operand in op.operands]
+            allowance.spend(VALUES, len(operands))
+            inputs = list(
+                islice(
+                    chain.from_iterable(operands),
+                    _MAX_INPUTS if collective_of(text_of(op.opcode)) else _MAX_SHAPES,
+                )
+            )
             attributes = _describe(text_of(op.opcode), inputs, shapes[op.id & _LOCAL_ID])
             described[text_of(op.name)] = attributes | _source(op.source, module.frames)
     return described

@@ -10,9 +10,12 @@ from typing import Any
 
 from msgspec import DecodeError, Raw
 
+from otelprof._read.limits import MAX_EVENT_VALUES, VALUES, Allowance
 from otelprof._read.names import without_surrogates
 
 MAX_DEPTH = 200
+# Searching this many bytes for a string's end takes about as long as parsing a value.
+_SEARCHED_PER_VALUE = 64
 # How msgspec gives up.
 FAULTS = (ValueError, RecursionError, DecodeError)
 
@@ -44,18 +47,26 @@ class TooDeep(Malformed):
     """Nested past `MAX_DEPTH`."""
 
 
+class TooLarge(Malformed):
+    """More than `MAX_EVENT_VALUES` values."""
+
+
 class Unfinished(Malformed):
     """The data ends inside an array or object."""
 
 
 class Parser:
-    def __init__(self, data: bytes, start: int, end: int, *, in_header: bool = False) -> None:
+    def __init__(
+        self, data: bytes, start: int, end: int, allowance: Allowance, *, in_header: bool = False
+    ) -> None:
         self.position = start
         # Whether any text had to be guessed at.
         self.repaired = False
         self._data = data
         self._end = end
         self._in_header = in_header
+        self._allowance = allowance
+        self._values = 0
 
     def event(self) -> Any:
         """A value whose own strings run on to an event's next field, as a name may hold JSON."""
@@ -94,6 +105,7 @@ class Parser:
         return key, self._value(depth, _ENDS_VALUE)
 
     def _peek(self) -> bytes:
+        self._allowance.spend(VALUES, 1)
         if space := _SPACE.match(self._data, self.position, self._end):
             self.position = space.end()
         if self.position >= self._end:
@@ -103,6 +115,9 @@ class Parser:
     def _value(self, depth: int, string_end: re.Pattern[bytes]) -> Any:
         if depth >= MAX_DEPTH:
             raise TooDeep
+        self._values += 1
+        if self._values > MAX_EVENT_VALUES:
+            raise TooLarge
         mark = self._peek()
         if mark == b"{":
             return self._members(depth + 1, _ENDS_VALUE, _ENDS_VALUE)
@@ -153,7 +168,11 @@ class Parser:
                 self.repaired |= encodable != text
                 return encodable
         for loose_end in loose_ends:
-            close = close or loose_end.search(data, start + 1, self._end)
+            if not close:
+                close = loose_end.search(data, start + 1, self._end)
+                self._allowance.spend(
+                    VALUES, ((close.end() if close else self._end) - start) // _SEARCHED_PER_VALUE
+                )
         if not close:
             raise Malformed
         # Whoever wrote this escaped nothing, so its backslashes are part of the text.

@@ -3,10 +3,6 @@
 Spans arrive in any order, over any number of files, and a retry may have repeated them.
 """
 
-import codecs
-import re
-from collections.abc import Iterator
-from itertools import pairwise
 from pathlib import Path
 from typing import cast, get_args
 
@@ -19,32 +15,14 @@ from otelprof._identity import Identity
 from otelprof._model import Attributes, Detail, Kind, Lane, Site, Slice, Step, Timeline, Value
 from otelprof._read.anchor import shift
 from otelprof._read.names import UNNAMED, clean_text
+from otelprof._read.otlp_documents import split_documents
 from otelprof._read.otlp_schema import ResourceSpans, Span, TracesData, plain_attributes
-from otelprof._read.source import HEAD_BYTES, Source, open_source
+from otelprof._read.source import open_source
 
-MAX_LINE_BYTES = 512 << 20
-
-_OTLP = re.compile(rb'"resource(Spans|Metrics|Logs)"\s*:')
-# Cannot match inside a string, whose quotes are escaped.
-_START = re.compile(rb'\{\s*(?:"result"\s*:\s*\{\s*)?' + _OTLP.pattern)
-_BETWEEN = b"[], \t\r\n\0"
 _DECODER = msgspec.json.Decoder(TracesData, strict=False)
 _KINDS = frozenset(get_args(Kind))
 _OF_LANE = (names.THREAD_ID, names.THREAD_NAME, names.TASK, names.STREAM)
 _OF_SITE = (names.PHASE, names.COLLECTIVE_NAME, names.INPUT_SHAPES, names.UNFINISHED)
-
-
-def holds_otlp(path: Path) -> bool:
-    """Whether a file begins as OTLP JSON. One that cannot be read is left to the other readers."""
-    try:
-        with open_source(path) as source:
-            head = source.read(HEAD_BYTES)
-    except InputError:
-        return False
-    head = head.removeprefix(codecs.BOM_UTF8).lstrip()
-    if _START.match(head.lstrip(_BETWEEN)):
-        return True
-    return head.startswith(b"{") and b'"traceEvents"' not in head and bool(_OTLP.search(head))
 
 
 class ShippedStep(Struct):
@@ -89,17 +67,21 @@ class OtlpLines:
 
     def read(self, path: Path) -> int:
         """Return how many of otelprof's spans the file has. A damaged line costs only itself."""
-        spans, damaged = 0, []
+        spans = sound = damaged = 0
+        first_damage = ""
         with open_source(path) as source:
-            for number, document in _documents(source):
+            for number, document in split_documents(source):
                 try:
                     spans += self.add(document)
+                    sound += 1
                 except (msgspec.MsgspecError, RecursionError) as error:
-                    damaged.append(f"line {number}: {error}")
+                    damaged += 1
+                    first_damage = first_damage or f"line {number}: {error}"
+                    source.allowance.check_damage("lines", damaged, sound)
         if damaged and not spans:
-            raise InputError(f"{path}: it is not valid OTLP JSON ({damaged[0]})")
+            raise InputError(f"{path}: it is not valid OTLP JSON ({first_damage})")
         if damaged:
-            self.problems.append(f"{path}: skipped {len(damaged)} damaged line(s); {damaged[0]}")
+            self.problems.append(f"{path}: skipped {damaged} damaged line(s); {first_damage}")
         if source.damage:
             self.problems.append(f"{path}: {source.damage}")
         return spans
@@ -207,45 +189,6 @@ def _decode(document: bytes) -> TracesData:
         return _DECODER.decode(document)
     except UnicodeDecodeError:
         return _DECODER.decode(document.decode(errors="replace"))
-
-
-def _lines(source: Source) -> Iterator[bytes]:
-    pending: list[bytes] = []
-    while chunk := source.read(1 << 20):
-        *ended, rest = chunk.split(b"\n")
-        for line in ended:
-            yield b"".join([*pending, line])
-            pending.clear()
-        pending.append(rest)
-        if len(pending) > MAX_LINE_BYTES >> 20:
-            raise InputError(
-                f"{source.path}: a line passes the limit of {MAX_LINE_BYTES >> 20} MiB"
-            )
-    yield b"".join(pending)
-
-
-def _documents(source: Source) -> Iterator[tuple[int, bytes]]:
-    """Each document, on a line or indented, with the number of its first line."""
-    indented: list[bytes] = []
-    first = 0
-    for number, line in enumerate(_lines(source), 1):
-        line = line.removeprefix(codecs.BOM_UTF8).strip()
-        if line and not first:
-            first = number
-        if indented or (number == first and line in (b"{", b"[")):
-            indented.append(line)
-        else:
-            yield from _apart(line, number)
-    yield from _apart(b"\n".join(indented), first)
-
-
-def _apart(text: bytes, number: int) -> Iterator[tuple[int, bytes]]:
-    """Documents may be joined in an array, or by nothing where a writer was cut off."""
-    starts = [match.start() for match in _START.finditer(text)]
-    for start, end in pairwise([0, *starts, len(text)]):
-        if document := text[start:end].strip(_BETWEEN):
-            yield number, document
-        number += text.count(b"\n", start, end)
 
 
 def _assemble(fragment: _Fragment, trace_id: str) -> list[ShippedStep]:

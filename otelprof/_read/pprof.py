@@ -5,12 +5,15 @@ The job itself calls this, so it must not load the protobuf library.
 
 import gzip
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from otelprof import _attributes as names
 from otelprof._errors import InputError
 from otelprof._model import Attributes, Lane, Mark, Timeline
 from otelprof._read.anchor import EARLIEST_WALL_NS, anchor
+from otelprof._read.limits import VALUES, PastLimit
 from otelprof._read.protos_wire import (
     Fields,
     blobs,
@@ -43,13 +46,14 @@ _TAGS = {number << 3 | 2 for number in (1, 2, 3, 4, 5, 6, 11, 13)} | {
 
 
 class _Profile:
-    def __init__(self, data: bytes) -> None:
-        self.fields, sound = decode(data)
+    def __init__(self, data: bytes, spend: Callable[[int], None] = lambda _: None) -> None:
+        self._spend = spend
+        self.fields, sound = decode(data, spend)
         self.damaged = not sound
         self._strings = dict(enumerate(map(text_of, blobs(self.fields, _STRINGS))))
 
     def messages(self, fields: Fields, number: int) -> list[Fields]:
-        decoded = [decode(blob) for blob in blobs(fields, number)]
+        decoded = [decode(blob, self._spend) for blob in blobs(fields, number)]
         self.damaged |= not all(sound for _, sound in decoded)
         return [message for message, sound in decoded if sound]
 
@@ -69,12 +73,14 @@ def looks_like(head: bytes) -> bool:
 
 
 def read_pprof(path: Path) -> list[Timeline]:
-    data, problems = read_whole(path, MAX_BYTES)
+    data, problems, allowance = read_whole(path, MAX_BYTES)
     if not looks_like(data):
         raise InputError(f"{path}: not a pprof profile")
-    profile = _Profile(data)
+    profile = _Profile(data, partial(allowance.spend, VALUES))
     try:
         attributes = _summary(profile)
+    except PastLimit:
+        raise
     except ValueError as error:
         damaged = profile.damaged or problems
         cause = "the pprof profile is damaged or cut short" if damaged else error
@@ -99,7 +105,11 @@ def _summary(profile: _Profile) -> Attributes:
     columns = {profile.text(kind, _TYPE_UNIT): index for index, kind in enumerate(types)}
     if "bytes" not in columns:
         raise ValueError("a pprof profile that counts no bytes; only memory profiles can be read")
-    places = _places(profile)
+    # Of a location's lines, only the innermost and the user's innermost can be chosen.
+    places = {
+        location: lines[:1] + [line for line in lines if not _is_library(line)][:1]
+        for location, lines in _places(profile).items()
+    }
     by_device: Counter[str] = Counter()
     by_site: Counter[str] = Counter()
     buffers = executable_bytes = 0

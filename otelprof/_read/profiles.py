@@ -9,6 +9,7 @@ from typing import Literal
 from otelprof._errors import InputError
 from otelprof._model import Timeline
 from otelprof._read.event_stream import BYTE_ORDER_MARK
+from otelprof._read.limits import PROCESSES, STEPS, Allowance
 from otelprof._read.source import HEAD_BYTES, open_source
 from otelprof._read.steps import apply_step_range
 
@@ -49,6 +50,9 @@ def read_profile(
     timelines: list[Timeline] = getattr(reader, f"read_{form}")(path, **options)
     if step_range and timelines:
         apply_step_range(timelines, step_range)
+    allowance = Allowance(path)
+    allowance.spend(PROCESSES, len(timelines))
+    allowance.spend(STEPS, sum(len(timeline.steps) for timeline in timelines))
     return timelines
 
 

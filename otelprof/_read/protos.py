@@ -6,6 +6,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
+from otelprof._read.limits import VALUES, Allowance
 from otelprof._read.protos_wire import split_fields
 
 _Field = descriptor_pb2.FieldDescriptorProto
@@ -44,7 +45,7 @@ def message_classes(schema: Mapping[str, str]) -> dict[str, Any]:
     return {name: message_factory.GetMessageClass(find(name)) for name in schema}
 
 
-def parse_sound(message_class: Any, data: bytes) -> tuple[Any, int]:
+def parse_sound(message_class: Any, data: bytes, allowance: Allowance) -> tuple[Any, int]:
     """A message of the fields that are sound, and how many were not.
 
     What is left of a last field that was cut short is kept if it is declared as bytes, so that the
@@ -56,6 +57,7 @@ def parse_sound(message_class: Any, data: bytes) -> tuple[Any, int]:
         pass
     message, lost = message_class(), 0
     for _, field, whole in split_fields(data):
+        allowance.spend(VALUES, 2)
         try:
             message.MergeFrom(message_class.FromString(field))
         except DecodeError:

@@ -1,6 +1,6 @@
 """Protobuf's wire format in plain Python, for damaged files and for the job's own process."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from otelprof._read.names import MAX_TEXT, clean_text
@@ -8,6 +8,8 @@ from otelprof._read.names import MAX_TEXT, clean_text
 Fields = dict[int, list[int | bytes]]
 
 _SIGN = 1 << 63
+# A byte string may be packed integers, several of which take as long as a field.
+_BYTES_PER_VALUE = 16
 
 
 def split_fields(data: bytes) -> Iterator[tuple[int, bytes, bool]]:
@@ -36,10 +38,14 @@ def split_fields(data: bytes) -> Iterator[tuple[int, bytes, bool]]:
             yield tag, b"", False
 
 
-def decode(data: bytes) -> tuple[Fields, bool]:
-    """A message's varints and byte strings by field number, and whether it was sound."""
+def decode(data: bytes, spend: Callable[[int], None]) -> tuple[Fields, bool]:
+    """A message's varints and byte strings by field number, and whether it was sound.
+
+    `spend` hears how many values there are, as they are met.
+    """
     fields: Fields = {}
     for tag, field, whole in split_fields(data):
+        spend(1 + len(field) // _BYTES_PER_VALUE)
         if not whole:
             return fields, False
         if tag & 7 in (0, 2):

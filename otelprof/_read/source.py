@@ -12,6 +12,7 @@ from io import BufferedIOBase, BufferedReader
 from pathlib import Path
 
 from otelprof._errors import InputError
+from otelprof._read.limits import Allowance
 
 MAX_BYTES = 16 << 30
 # Real profiles shrink 10 to 50 times. The ratio is checked only once a file has grown large.
@@ -29,6 +30,7 @@ class Source:
     def __init__(self, path: Path, file: BufferedReader) -> None:
         self.path = path
         self.damage: str | None = None
+        self.allowance = Allowance(path)
         self._file = file
         self._total = 0
         self._stream: BufferedIOBase = file

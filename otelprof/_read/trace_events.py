@@ -18,6 +18,7 @@ from otelprof._read.event_times import KINETO_BASE_NS, LAST_NS, are_plausible, d
 from otelprof._read.fields import attribute_value, whole
 from otelprof._read.frames import locate_ops
 from otelprof._read.lenient_json import MAX_DEPTH
+from otelprof._read.limits import HEADER_VALUES, MAX_EVENT_VALUES, count_values
 from otelprof._read.names import MAX_TEXT, clean_text
 from otelprof._read.source import Source, open_source
 from otelprof._read.steps import take_steps
@@ -33,20 +34,23 @@ _FORMAT_FIELDS = re.compile(
 _VERSION = re.compile(r"(?:cuda|cupti|hip|roctracer|rocprofiler)\w*_version")
 _XLA_PLANE = re.compile(r"/host:CPU|/device:[A-Z]+:\d")
 _LAST_FIELD_BASE = re.compile(rb'"baseTimeNanoseconds": *(\d{19})\s*\}\s*\Z')
+_UNUSED_FIELDS = ("stackFrames", "samples", "systemTraceEvents")
 _MAX_METADATA = 100
 
 
 def read_trace_events(path: Path, record_values: bool = False) -> list[Timeline]:
     with open_source(path) as source, _collector_off():
         stream = EventStream(source)
-        builder = Builder(_early_base(stream, source), _may_have_devices(stream), record_values)
+        builder = Builder(
+            _early_base(stream, source), _may_have_devices(stream), record_values, source.allowance
+        )
+        seen = 0
         for events in stream:
             builder.add(events)
-        header = {
-            key: value_of(raw)
-            for key, raw in stream.header.fields.items()
-            if key not in ("stackFrames", "samples", "systemTraceEvents")
-        }
+            seen += len(events)
+            damaged = stream.unreadable + stream.too_deep + builder.timeless
+            source.allowance.check_damage("or empty events", damaged, seen - builder.timeless)
+        header = _decode_header(stream, source)
         whole_file = _finish(builder, stream, header)
         if source.damage:
             whole_file.problems.insert(0, f"{source.damage}, so only its start was read")
@@ -58,7 +62,7 @@ def read_trace_events(path: Path, record_values: bool = False) -> list[Timeline]
         elif any(map(_XLA_PLANE.search, builder.lanes.process_names.values())):
             from otelprof._read.xla_events import as_xla  # which loads protobuf
 
-            timelines = [as_xla(whole_file, builder.lanes, path)]
+            timelines = [as_xla(whole_file, builder.lanes, path, source.allowance)]
         else:
             timelines = _by_process(whole_file, builder, header)
         for timeline in timelines:
@@ -79,6 +83,12 @@ def _collector_off() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def _decode_header(stream: EventStream, source: Source) -> dict[str, Any]:
+    fields = {key: raw for key, raw in stream.header.fields.items() if key not in _UNUSED_FIELDS}
+    source.allowance.spend(HEADER_VALUES, sum(count_values(bytes(raw)) for raw in fields.values()))
+    return {key: value_of(raw) for key, raw in fields.items()}
 
 
 def _early_base(stream: EventStream, source: Source) -> int:
@@ -120,7 +130,11 @@ def _finish(builder: Builder, stream: EventStream, header: dict[str, Any]) -> Ti
     for count, what in (
         (stream.unreadable, "dropped as unreadable"),
         (stream.too_deep, f"dropped for nesting past the limit of {MAX_DEPTH} levels"),
-        (stream.too_large, f"dropped for passing the limit of {MAX_PART_BYTES >> 20} MiB"),
+        (
+            stream.too_large,
+            f"dropped for passing the limit of {MAX_PART_BYTES >> 20} MiB "
+            f"or {MAX_EVENT_VALUES:,} values",
+        ),
         (timeless, "dropped for a missing, zero or impossible time"),
         (builder.stray_ends, "dropped for ending what had not begun"),
         (stream.repaired, "repaired, not being valid JSON"),

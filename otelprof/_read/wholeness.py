@@ -1,5 +1,6 @@
 """Whether a profile's writer has finished, judged from the file alone."""
 
+from itertools import islice
 from pathlib import Path
 
 from otelprof._errors import InputError
@@ -9,6 +10,8 @@ from otelprof._read.source import Source, open_source
 
 _CHUNK_BYTES = 4 << 20
 _MAX_PROTOBUF_BYTES = 2 << 30
+# A file with more is taken to be whole, and left to its reader's limits.
+_MAX_FIELDS = 200_000
 
 
 def is_whole(path: Path) -> bool:
@@ -20,7 +23,8 @@ def is_whole(path: Path) -> bool:
             elif form == "nsys":
                 whole = _database_is_full(source)
             else:
-                whole = all(field[2] for field in split_fields(source.read(_MAX_PROTOBUF_BYTES)))
+                fields = islice(split_fields(source.read(_MAX_PROTOBUF_BYTES)), _MAX_FIELDS)
+                whole = all(field[2] for field in fields)
             return whole and source.damage is None
     except InputError:
         return False

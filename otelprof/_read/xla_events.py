@@ -10,6 +10,7 @@ from otelprof._model import Lane, Site, Timeline
 from otelprof._read import xplane
 from otelprof._read.event_lanes import Lanes
 from otelprof._read.fields import whole
+from otelprof._read.limits import Allowance
 from otelprof._read.xplane_space import Event, EventType, Line, Plane, Space, Stats
 
 _PLANE = re.compile(r"/(?:host|device):\w.*")
@@ -30,7 +31,8 @@ class _Plane(Plane):
 
 
 class _Space(Space):
-    def __init__(self, planes: list[Plane], host: str | None) -> None:
+    def __init__(self, planes: list[Plane], host: str | None, allowance: Allowance) -> None:
+        self.allowance = allowance
         self.planes = planes
         self.hosts = [host] if host else []
         self.complaints = []
@@ -38,7 +40,7 @@ class _Space(Space):
         self.dropped = 0
 
 
-def as_xla(plain: Timeline, lanes: Lanes, path: Path) -> Timeline:
+def as_xla(plain: Timeline, lanes: Lanes, path: Path, allowance: Allowance) -> Timeline:
     """The same events, with their steps, devices, kernels and links."""
     types: dict[tuple[str, str], EventType] = {}
     described: dict[Site, tuple[EventType, Stats]] = {}
@@ -65,7 +67,9 @@ def as_xla(plain: Timeline, lanes: Lanes, path: Path) -> Timeline:
         name = lanes.thread_names.get((place.pid, place.tid), "")
         plane.found.append(Line(whole(place.tid) or 0, name, ordered))
     host = _FILE.fullmatch(path.name)
-    timeline = xplane._timeline_of(_Space(list(planes.values()), host[1] if host else None))
+    timeline = xplane._timeline_of(
+        _Space(list(planes.values()), host[1] if host else None, allowance)
+    )
     timeline.marks += plain.marks
     timeline.problems += plain.problems
     timeline.dropped += plain.dropped

@@ -28,10 +28,10 @@ def looks_like(head: bytes) -> bool:
 
 
 def read_xplane(path: Path) -> list[Timeline]:
-    data, problems = read_whole(path, MAX_BYTES)
+    data, problems, allowance = read_whole(path, MAX_BYTES)
     if not looks_like(data):
         raise InputError(f"{path}: not an XPlane profile")
-    space = Space(data)
+    space = Space(data, allowance)
     del data
     timeline = _timeline_of(space)
     timeline.problems += problems

@@ -38,6 +38,7 @@ class Sites:
         self._programs: dict[int | None, dict[str, dict[str, Value]]] = {}
         self._sites: dict[object, Site] = {}
         self._last_flow = 0
+        self._allowance = space.allowance
 
     def slice(self, event: Event, kind: Kind, lane: Lane, extra: Attributes = ()) -> Slice:
         shared, own = [], []
@@ -88,7 +89,7 @@ class Sites:
         if program not in self._protos:
             return {}
         if program not in self._programs:
-            self._programs[program] = hlo.describe_module(self._protos[program])
+            self._programs[program] = hlo.describe_module(self._protos[program], self._allowance)
         return self._programs[program].get(str(stats.get("hlo_op")), {})
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from otelprof._model import Scalar
+from otelprof._read.limits import EVENTS, LINES, PLANES, VALUES, Allowance
 from otelprof._read.protos import message_classes, parse_sound
 from otelprof._read.protos_wire import text_of
 
@@ -56,6 +57,8 @@ class Plane:
     def __init__(self, space: "Space", data: bytes) -> None:
         self._space = space
         self._message = space.parse("Plane", data)
+        space.allowance.spend(LINES, len(self._message.lines))
+        space.allowance.spend(EVENTS, len(self._message.events) + len(self._message.stat_names))
         self._stat_names = {row.key: text_of(row.value.name) for row in self._message.stat_names}
         self.name = text_of(self._message.name)
         self.stats = self._stats(self._message.stats)
@@ -63,6 +66,7 @@ class Plane:
     def programs(self) -> Iterator[tuple[int, bytes]]:
         """The id and serialized `HloProto` of each program that this plane describes."""
         for row in self._message.events:
+            self._space.allowance.spend(VALUES, len(row.value.stats))
             for stat in row.value.stats:
                 if self._stat_names.get(stat.type) == "Hlo Proto":
                     named = _PROGRAM.search(text_of(row.value.name))
@@ -79,9 +83,10 @@ class Plane:
         }
         for data in self._message.lines:
             line = self._space.parse("Line", data)
+            self._space.allowance.spend(EVENTS, len(line.events))
             # Lines count from the start of the profile, except in some that are already absolute.
             base_ns = line.timestamp_ns + (epoch_ns if line.timestamp_ns < epoch_ns // 2 else 0)
-            events = []
+            events: list[Event] = []
             for event in line.events:
                 offset_ps, duration_ps = event.offset_ps, event.duration_ps
                 start_ns = base_ns + offset_ps // 1000
@@ -91,14 +96,16 @@ class Plane:
                     or duration_ps < 0
                     or not 0 <= start_ns <= end_ns < _LAST_NS
                 ):
-                    self._space.dropped += 1
+                    self._space.drop(len(events))
                 else:
                     stats = self._stats(event.stats) if event.stats else {}
                     events.append(Event(types[event.type], start_ns, end_ns, stats))
+            self._space.sound += len(events)
             events.sort(key=lambda event: (event.start_ns, -event.end_ns))
             yield Line(line.id, text_of(line.name), events)
 
     def _stats(self, stats: Any) -> Stats:
+        self._space.allowance.spend(VALUES, len(stats))
         found: Stats = {}
         for stat in stats:
             name, field = self._stat_names.get(stat.type), stat.WhichOneof("value")
@@ -116,20 +123,29 @@ class Plane:
 
 
 class Space:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, allowance: Allowance) -> None:
+        self.allowance = allowance
         self.damaged = False
-        self.dropped = 0
+        self.dropped = self.sound = 0
         message = self.parse("Space", data)
+        allowance.spend(PLANES, len(message.planes))
+        allowance.spend(
+            VALUES, len(message.hostnames) + len(message.errors) + len(message.warnings)
+        )
         self.planes = [Plane(self, plane) for plane in message.planes]
         self.hosts = [text_of(host) for host in message.hostnames]
         self.complaints = [text_of(text) for text in (*message.errors, *message.warnings)]
 
     def parse(self, kind: str, data: bytes) -> Any:
-        message, lost = parse_sound(_CLASSES[kind], data)
+        message, lost = parse_sound(_CLASSES[kind], data, self.allowance)
         self.damaged |= lost > 0
         if kind == "Line":
             self.dropped += lost
         return message
+
+    def drop(self, sound_in_line: int) -> None:
+        self.dropped += 1
+        self.allowance.check_damage("or empty events", self.dropped, self.sound + sound_in_line)
 
     def stat(self, name: str) -> Scalar | None:
         return next((plane.stats[name] for plane in self.planes if name in plane.stats), None)

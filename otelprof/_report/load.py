@@ -22,7 +22,8 @@ from otelprof._map.steps import split_into_steps
 from otelprof._model import Lane, Slice, Step, Timeline
 from otelprof._read.discover import find_profiles
 from otelprof._read.names import clean_text
-from otelprof._read.otlp_lines import OtlpLines, Process, holds_otlp
+from otelprof._read.otlp_documents import holds_otlp
+from otelprof._read.otlp_lines import OtlpLines, Process
 from otelprof._read.profiles import read_profile
 from otelprof._report.excerpts import Excerpts
 from otelprof._report.launches import group_launches
