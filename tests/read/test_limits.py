@@ -68,7 +68,7 @@ def test_a_long_and_regular_profile_is_read(tmp_path):
 
 
 def test_the_spans_of_a_long_run_are_read(tmp_path, capsys):
-    Job(steps=1500).write(path := tmp_path / "run.jsonl")
+    Job(steps=1800).write(path := tmp_path / "run.jsonl")
     assert path.read_bytes().count(b"{") > limits.OTLP_OBJECTS.in_any_file
     assert main(["report", str(path), "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["runs"][0]["steps"] == 1500
+    assert json.loads(capsys.readouterr().out)["runs"][0]["steps"] == 1800
