@@ -4,9 +4,10 @@ import logging
 import os
 import signal
 import traceback
-from types import TracebackType
+from types import FrameType, TracebackType
 
 from otelprof._secrets import mask_passwords
+from otelprof._threads import listed_thread, unlist_thread
 
 log = logging.getLogger("otelprof")
 
@@ -16,7 +17,12 @@ _said: set[str] = set()
 
 
 def warn(message: str) -> None:
-    log.warning("otelprof: %s", mask_passwords(message))
+    listed = listed_thread()
+    try:
+        log.warning("otelprof: %s", mask_passwords(message))
+    finally:
+        if listed is None:  # Logging asks for the thread's name, which lists it.
+            unlist_thread()
 
 
 def warn_once(topic: str, message: str) -> None:
@@ -28,18 +34,45 @@ def warn_once(topic: str, message: str) -> None:
 
 def raised_by_signal(error: BaseException) -> bool:
     """The job's signal handlers run in the middle of our code, and their exceptions are its own."""
-    codes = set()
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+    if not frames:
+        return False
+    handlers = set()
     for number in signal.valid_signals():
         handler: object = signal.getsignal(number)
         handler = getattr(handler, "func", handler)
         for function in (handler, type(handler).__call__):
-            codes.add(getattr(function, "__code__", None))
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+            handlers.add(getattr(function, "__code__", None))
+    return any(frame.f_code in handlers or _was_given_its_caller(frame) for frame in frames)
+
+
+def _was_given_its_caller(frame: FrameType) -> bool:
+    """A handler is passed the frame that it interrupts. This finds one that has unset itself."""
+    for value in frame.f_locals.values():
+        for argument in value[-1:] if type(value) is tuple else (value,):
+            if argument is frame.f_back and argument is not None:
+                return True
+    return False
 
 
 def pass_on_if_signalled(error: BaseException) -> None:
     if raised_by_signal(error):
         raise error
+
+
+class ignoring:
+    """`contextlib.suppress`, but a signal handler's exception goes on, whatever its type."""
+
+    __slots__ = ("_kinds",)
+
+    def __init__(self, *kinds: type[Exception]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> bool:
+        return isinstance(error, self._kinds) and not raised_by_signal(error)
 
 
 class guard:

@@ -1,10 +1,13 @@
 """Replaces attributes of other people's modules and classes, and puts them back."""
 
 import functools
+import sys
 from collections.abc import Callable
+from types import FunctionType, ModuleType
 from typing import Any
 
 from otelprof._after_import import after_import
+from otelprof._frames import uncounted
 from otelprof._guard import guard
 
 _ABSENT = object()
@@ -25,11 +28,14 @@ class Patches:
         """Replace the function `owner.name` with `wrapper_of(function)`, if there is one."""
         function = getattr(owner, name, None)
         if function is not None:
-            self.replace(owner, name, functools.wraps(function)(wrapper_of(function)))
+            wrapper = functools.wraps(function)(uncounted(wrapper_of(function)))
+            self.replace(owner, name, wrapper)
 
     def replace(self, owner: object, name: str, value: object) -> None:
         before = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
+        if isinstance(owner, ModuleType):
+            self._pickle_as(value, owner, name)
 
         def restore() -> None:
             if vars(owner).get(name) is not value:
@@ -40,6 +46,22 @@ class Patches:
                 setattr(owner, name, before)
 
         self.on_undo(restore)
+
+    def _pickle_as(self, value: Any, module: ModuleType, name: str) -> None:
+        """Functions and classes are pickled by name, which must hold where otelprof is absent."""
+        if not isinstance(value, FunctionType | type):
+            return
+        own = value.__module__, value.__qualname__
+        if (
+            own[0].startswith("otelprof")
+            or getattr(sys.modules.get(own[0]), own[1], None) is not value
+        ):
+            value.__module__, value.__qualname__ = module.__name__, name
+
+            def restore() -> None:
+                value.__module__, value.__qualname__ = own
+
+            self.on_undo(restore)
 
     def when_imported(self, module: str, patch: Callable[[Any], None]) -> None:
         """Patch a module now if it is loaded, or else as soon as the job imports it."""

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 
 from otelprof._guard import guard
+from otelprof._imports import libraries_first
 from otelprof._record.membership import Group
 
 # Each module's `install()` returns its undo. It is imported only if the job has loaded the trigger.
@@ -26,7 +27,7 @@ _installed: dict[str, Callable[[], None]] = {}
 def find_group() -> Group | None:
     for module, trigger in _GROUPS:
         if sys.modules.get(trigger) is not None:
-            with guard("looking for a process group"):
+            with guard("looking for a process group"), libraries_first():
                 group: Group | None = importlib.import_module(module).find_group()
                 if group is not None:
                     return group
@@ -39,7 +40,7 @@ def attach(owner: object, phases: bool) -> None:
     for module, trigger, is_phase in _HOOKS:
         wanted = (phases or not is_phase) and sys.modules.get(trigger) is not None
         if wanted and module not in _installed:
-            with guard(f"installing {module}"):
+            with guard(f"installing {module}"), libraries_first():
                 _installed[module] = importlib.import_module(module).install()
 
 

@@ -1,14 +1,17 @@
 """The `otelprof` command. Exit 0 when all was delivered, 1 when not, 2 for bad usage or input."""
 
-import importlib
-import sys
-from collections.abc import Sequence
-from typing import NoReturn
+from otelprof._imports import libraries_first
 
-import click
+with libraries_first():
+    import importlib
+    import sys
+    from collections.abc import Sequence
+    from typing import NoReturn
 
-from otelprof._errors import InputError, UsageError
-from otelprof._version import __version__
+    import click
+
+    from otelprof._errors import InputError, UsageError
+    from otelprof._version import __version__
 
 COMMANDS = ("demo", "run", "send", "watch", "receive", "report", "capture", "doctor")
 
@@ -35,7 +38,8 @@ def _group() -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. Each module's `command` returns its exit code."""
     try:
-        outcome = _group.main(arguments, prog_name="otelprof", standalone_mode=False)
+        with libraries_first():
+            outcome = _group.main(arguments, prog_name="otelprof", standalone_mode=False)
     except click.ClickException as error:
         error.show()
         return 2

@@ -1,6 +1,5 @@
 """JAX's annotations, which also go to the journal, and so are there outside windows too."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -9,7 +8,7 @@ import jax
 from typing_extensions import Self
 
 from otelprof import _attributes as names
-from otelprof._guard import guard
+from otelprof._guard import guard, ignoring
 from otelprof._jax.windows import enter_range, leave_range
 from otelprof._patching import Patches
 from otelprof._record.annotations import annotate_step
@@ -39,7 +38,7 @@ def _range(name: str) -> Range:
 class _Entry:
     """The journal's side of an annotation. `set_metadata` can add keywords while it is open."""
 
-    __slots__ = ("_changed", "_session", "event", "keywords", "name")
+    __slots__ = ("__weakref__", "_changed", "_session", "event", "keywords", "name")
 
     def __init__(self, name: str, keywords: dict[str, Any]) -> None:
         self.name, self.keywords = name, keywords
@@ -64,7 +63,7 @@ class _Entry:
             for listener in step_listeners:
                 listener()
         session = current.session
-        if session is not None and session.begin_step(self._number(session)):
+        if session is not None and session.begin_step(self._number(session), self):
             self._session = session
             self._describe_step()
         else:
@@ -86,7 +85,7 @@ class _Entry:
         given = self.keywords.get("step_num")
         if given is not None and isinstance(session, TraceSession):
             # JAX prints it, even an array, and the steps in its file go by what it prints.
-            with contextlib.suppress(ValueError):
+            with ignoring(ValueError):
                 given = int(str(given))
         number = None if given is None else step_number(given)
         return session.step_num + session.numbers_own_steps if number is None else number

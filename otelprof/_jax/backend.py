@@ -19,6 +19,10 @@ def has_accelerator() -> bool:
     return any(device.platform != "cpu" for device in local_devices())
 
 
+def has_gpu() -> bool:
+    return any(device.platform == "gpu" for device in local_devices())
+
+
 def device_name(device: Any) -> str:
     """`cpu`, `cuda:0` or `tpu:1`, numbered within the host as an XPlane's are."""
     if device.platform == "cpu":

@@ -1,6 +1,5 @@
 """Waits, for a bounded time, for work that JAX has dispatched but not yet run."""
 
-import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,6 +11,7 @@ import jax
 from jax._src import dispatch
 
 from otelprof._jax import backend
+from otelprof._threads import call_within
 
 _POLL_S = 0.0005
 # Stopping waits twice in a row, for callbacks and for a window, but has only one deadline.
@@ -45,12 +45,7 @@ def _await_effects(deadline: float) -> bool:
             with suppress(Exception):  # A failed program is JAX's to report.
                 token.block_until_ready()
 
-    if not tokens:
-        return True
-    thread = threading.Thread(target=wait, name="otelprof-callbacks", daemon=True)
-    thread.start()
-    thread.join(max(deadline - time.monotonic(), 0))
-    return not thread.is_alive()
+    return not tokens or call_within(deadline - time.monotonic(), wait)
 
 
 def await_dispatched(seconds: float) -> bool:

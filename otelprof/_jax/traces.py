@@ -13,11 +13,12 @@ import jax
 from jax._src import profiler as jax_profiler
 
 from otelprof import _surroundings
-from otelprof._guard import guard
+from otelprof._guard import guard, ignoring
 from otelprof._jax.annotations import TraceSession, follow_stock_steps
 from otelprof._jax.windows import enter_range, leave_range
 from otelprof._patching import Patches
 from otelprof._record.current import current
+from otelprof._record.framework import Framework
 from otelprof._record.session import Session, open_recording
 from otelprof._settings import Settings
 
@@ -47,11 +48,11 @@ class _Tap:
         # Only this call honours a `session_id`.
         self._session.stop_and_export(log_dir)
         folder = Path(log_dir, "plugins", "profile", self._folder_name)
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             self.data = (folder / f"{socket.gethostname()}.xplane.pb").read_bytes()
 
 
-class _Trace:
+class _Trace(Framework):
     """The `Framework` of one window, which JAX's own functions start and stop."""
 
     enter = staticmethod(enter_range)
@@ -89,14 +90,6 @@ class _Trace:
         if recording := open_recording(settings, _surroundings.find_group):
             recording.save_window(1, self.save, steps_before=sys.maxsize)
             recording.finish(time.monotonic() + settings.shutdown_timeout_s)
-
-    def prepare(self) -> None: ...
-
-    def start(self) -> None: ...
-
-    def stop(self) -> None: ...
-
-    def hand_to_user(self) -> None: ...
 
     def enter_step(self, number: int) -> None:
         """The user's profile gets no marker of ours."""

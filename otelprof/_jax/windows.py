@@ -13,12 +13,17 @@ from otelprof._jax import backend
 from otelprof._jax.pending import await_dispatched
 from otelprof._patching import Patches
 from otelprof._read.xplane_marker import STEP_MARKER
+from otelprof._record.context import resident_bytes
 from otelprof._record.current import current
+from otelprof._record.framework import Framework
+from otelprof._record.kernels import other_tool
 from otelprof._record.ranges import describe
 
 _XlaSession = xla.ProfilerSession
 _JaxAnnotation = jax.profiler.TraceAnnotation
 _LONGEST_WAIT_S = 30.0
+# The stop takes about this many times what the recording took.
+_GROWTH_AT_STOP = 2
 
 
 def enter_range(name: str, /, **keywords: object) -> Any:
@@ -69,7 +74,7 @@ def _finish_dispatched_work() -> None:
             )
 
 
-class JaxWindows:
+class JaxWindows(Framework):
     """Takes windows with a session of its own, since `start_trace` would start the backend."""
 
     def __init__(self, log_dir: str | os.PathLike[str] | None = None, options: Any = None) -> None:
@@ -78,13 +83,36 @@ class JaxWindows:
         self._patches = Patches()
         self._session: Any = None
         self._stopped: tuple[Any, bytes] | None = None
-        self._began_before_backend = False
+        self._began_before_backend = self._kernels = False
+        self._resident_before = 0
 
-    def prepare(self) -> None:
-        """XLA's profiler has no warm-up of its own."""
-        self._stopped = None
+    def has_gpu(self) -> bool:
+        return backend.has_gpu()
+
+    def kernel_hazard(self) -> str | None:
+        return other_tool()
+
+    def prepare(self, kernels: bool) -> bool:
+        """XLA's profiler has no warm-up of its own, and on a GPU always attaches CUPTI."""
+        self._stopped, self._kernels = None, kernels
+        return kernels or not self.has_gpu()
+
+    def added_bytes(self) -> int:
+        """Nothing counts XLA's events, and the job's own arrays on the host count here too."""
+        return (resident_bytes() - self._resident_before) * _GROWTH_AT_STOP
+
+    def abandon(self) -> Callable[[], None]:
+        self._close()
+        return lambda: None
+
+    def forget(self) -> None:
+        """XLA's recorder cannot be stopped here, but a forked child feeds it only annotations."""
+        for method in ("__init__", "set_metadata", "__exit__"):
+            setattr(_JaxAnnotation, method, lambda *args, **keywords: None)
+        _JaxAnnotation.__enter__ = lambda annotation: annotation
 
     def start(self) -> None:
+        self._resident_before = resident_bytes()
         self._open()
         # `start_trace` and profile-guided compilation both come here, however they were imported.
         self._patches = Patches()
@@ -118,7 +146,7 @@ class JaxWindows:
         if self._session is not None and self._began_before_backend and backend.started():
             self._began_before_backend = False
             # An accelerator's tracer comes with the backend, so this session has none.
-            if backend.has_accelerator():
+            if backend.has_accelerator() and (self._kernels or not self.has_gpu()):
                 earlier, self._session = self._session, None
                 earlier.stop()
                 self._open()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar
 
+from otelprof._guard import ignoring
 from otelprof._nvtx import stacks, started
 from otelprof._nvtx.native import find_native
 from otelprof._record import ranges
@@ -54,7 +55,7 @@ def rangeEnd(range_id: int) -> None:
         started.end(range_id)
         if native := find_native():
             # It is no id, so there is nothing to end.
-            with contextlib.suppress(TypeError, OverflowError):
+            with ignoring(TypeError, OverflowError):
                 native.end(range_id)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from otelprof import _attributes as names
 from otelprof._attributes import NVTX_DOMAIN
+from otelprof._frames import uncounted
 from otelprof._guard import guard
 from otelprof._model import Attributes
 from otelprof._nvtx import stacks, started
@@ -17,6 +18,7 @@ from otelprof._record import ranges
 from otelprof._record.annotations import record_event
 from otelprof._record.compiling import compiling
 from otelprof._record.current import current
+from otelprof._record.decorate import decorate
 from otelprof._record.values import attributes_of
 
 _UNNAMED = "(unnamed)"
@@ -69,7 +71,7 @@ def _then(patches: Patches, record: Callable[..., Any]) -> Callable[[Any], Any]:
                     return outcome if replacement is None else replacement
             return outcome
 
-        return call
+        return uncounted(call)
 
     return wrapper_of
 
@@ -131,7 +133,8 @@ def _capture_annotate(nvtx: Any, patches: Patches) -> None:
             return None
         message, *rest = annotation.init_args
         given = _Call(message or getattr(func, "__name__", None), *rest)
-        return ranges.range(given.message, attributes=dict(given.attributes) or None)(decorated)
+        span = ranges.range(given.message, attributes=dict(given.attributes) or None)
+        return decorate(decorated, ranges.CapturedRange(span))
 
     patches.wrap(nvtx.annotate, "__enter__", _then(patches, enter))
     patches.wrap(nvtx.annotate, "__exit__", _then(patches, leave))

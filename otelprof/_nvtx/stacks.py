@@ -2,7 +2,6 @@
 
 import threading
 import weakref
-from asyncio import _get_running_loop, current_task
 
 from otelprof import _attributes as names
 from otelprof._guard import warn_once
@@ -10,6 +9,7 @@ from otelprof._model import Attributes
 from otelprof._record.current import current
 from otelprof._record.journal import Journal
 from otelprof._record.ranges import Range, named
+from otelprof._record.tasks import running_task
 
 UNDERFLOW = -1
 # Past these depths, pops are taken to be missing. Each open range shows in every later step.
@@ -50,13 +50,12 @@ class Stack:
 
     def pop(self, error: BaseException | None = None) -> int:
         """Returns the ended range's depth, or `UNDERFLOW`."""
-        try:
-            opened, journal, _ = self._open.pop()
-        except IndexError:
+        if not self._open:
             if not self._given_up:
                 return UNDERFLOW
             self._given_up -= 1
             return self._given_up
+        opened, journal, _ = self._open.pop()
         if opened is not None and journal is current.journal:
             opened.__exit__(None if error is None else type(error), error, None)
         return self._given_up + len(self._open)
@@ -99,8 +98,7 @@ _tasks: "weakref.WeakKeyDictionary[object, _Domains]" = weakref.WeakKeyDictionar
 
 def domains() -> _Domains:
     """The caller's stacks. `None` is the default domain."""
-    loop = _get_running_loop()
-    task = current_task(loop) if loop is not None else None
+    task = running_task()
     return _thread.domains if task is None else _tasks.setdefault(task, _Domains())
 
 

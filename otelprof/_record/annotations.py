@@ -4,6 +4,7 @@ from collections.abc import Callable, Sized
 from time import monotonic_ns
 from typing import TypeVar
 
+from otelprof._guard import pass_on_if_signalled
 from otelprof._model import Attributes, Kind
 from otelprof._record.current import current
 from otelprof._record.ranges import Range
@@ -79,7 +80,8 @@ def step_annotator(attributes: Attributes) -> Callable[[], None]:
             timed = (monotonic_ns() << TIME_SHIFT | untimed).to_bytes(size, "little")
             try:
                 journal.write(timed)
-            except ValueError:
+            except ValueError as full:
+                pass_on_if_signalled(full)
                 journal.overflow(timed, 0)
 
     return annotate

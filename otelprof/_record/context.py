@@ -7,6 +7,7 @@ import resource
 import socket
 import sys
 
+from otelprof._guard import ignoring
 from otelprof._identity import configured_resource
 from otelprof._record.values import text
 from otelprof._settings import Settings
@@ -45,12 +46,16 @@ def process_resource(settings: Settings) -> dict[str, str | int]:
     }
 
 
+def resident_bytes() -> int:
+    """Zero where it is not known. Only Linux tells it."""
+    with ignoring(OSError, IndexError, ValueError), open("/proc/self/statm", "rb") as file:
+        return int(file.read().split()[1]) * resource.getpagesize()
+    return 0
+
+
 def process_memory() -> Memory | None:
-    """The resident size, which is a CPU job's device memory. Only Linux tells it."""
-    try:
-        with open("/proc/self/statm", "rb") as file:
-            resident = int(file.read().split()[1]) * resource.getpagesize()
-    except (OSError, IndexError, ValueError):
+    """The resident size, which is a CPU job's device memory."""
+    if not (resident := resident_bytes()):
         return None
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return Memory("cpu", resident, resident, max(peak, resident))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from otelprof._record import journal as journals
 from otelprof._record.compiling import quickest_compiling
 from otelprof._record.journal import Journal
+from otelprof._record.tasks import quickest_running_loop
 
 if TYPE_CHECKING:
     from otelprof._record.bridge import Bridge
@@ -18,6 +19,7 @@ class Current:
         "bridge",
         "compiling",
         "journal",
+        "running_loop",
         "session",
         "shadowed",
         "stepping_thread",
@@ -36,13 +38,14 @@ class Current:
         # The thread that began the session's current period.
         self.stepping_thread = 0
         self.compiling: Callable[[], bool] = quickest_compiling()
+        self.running_loop: Callable[[], object] = quickest_running_loop()
         # Set while a framework's profiler records.
         self.bridge: Bridge | None = None
         # Profilers nest: the newest takes the ranges, and hands them back when it stops.
         self.shadowed: list[tuple[Journal, Session | None, int]] = []
 
     def push(self, journal: Journal, session: "Session | None") -> None:
-        self.compiling = quickest_compiling()
+        self.compiling, self.running_loop = quickest_compiling(), quickest_running_loop()
         with journals.lock:
             if self.journal is not None:
                 self.shadowed.append((self.journal, self.session, self.stepping_thread))

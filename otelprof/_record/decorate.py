@@ -2,17 +2,23 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
-from otelprof._record.compiling import compiling
+from otelprof._frames import uncounted
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def decorate(function: _Function, context: AbstractContextManager[None]) -> _Function:
     """A coroutine or generator is timed from its first step to its last."""
+
+    # Not `compiling.py`'s, because a wrapper that is pickled by value must not name otelprof.
+    def compiling() -> bool:
+        modules = sys.modules
+        return "torch._dynamo" in modules and bool(modules["torch.compiler"].is_dynamo_compiling())
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if compiling():
@@ -58,4 +64,4 @@ def decorate(function: _Function, context: AbstractContextManager[None]) -> _Fun
         wrapper = iterate_async
     # torch.compile limits recompilation by code object, so wrappers must not share one.
     wrapper.__code__ = wrapper.__code__.replace()
-    return cast(_Function, functools.wraps(function)(wrapper))
+    return cast(_Function, functools.wraps(function)(uncounted(wrapper)))

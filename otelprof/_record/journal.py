@@ -1,27 +1,27 @@
 """Appends records to memory-mapped segments, which outlive a killed process."""
 
-import contextlib
+import io
 import mmap
 import os
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from otelprof._guard import pass_on_if_signalled
+from otelprof._guard import ignoring, pass_on_if_signalled
 from otelprof._spool import folder
 from otelprof._spool.records import SEGMENT_BYTES, Gap, Note, encode_note
+from otelprof._threads import new_reentrant_lock
 
 _RETRY_S = 0.5
 _MAX_NOTE_BYTES = SEGMENT_BYTES // 2
 
 # Reentrant, because a signal handler or the garbage collector may record in the middle of a record.
-lock = threading.RLock()
+lock = new_reentrant_lock()
 os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
-
-def _no_room(record: bytes) -> None:
-    raise ValueError
+# Refuses every record as a full mapping does, with a ValueError from C.
+with io.BytesIO() as _closed:
+    _no_room = _closed.write
 
 
 def _allocate(descriptor: int) -> None:
@@ -77,7 +77,8 @@ class Journal:
         record = encode_note(note, time_ns or time.monotonic_ns())
         try:
             self.write(record)
-        except ValueError:
+        except ValueError as full:
+            pass_on_if_signalled(full)
             self.overflow(record, spans)
 
     def overflow(self, record: bytes, spans: int) -> None:
@@ -112,21 +113,23 @@ class Journal:
     def _fits(self, record: bytes) -> bool:
         try:
             self.write(record)
-        except ValueError:
+        except ValueError as full:
+            pass_on_if_signalled(full)
             return False
         return True
 
     def _unmap(self) -> None:
         self.write = _no_room
-        if self._mapping is not None:
-            self._mapping.close()
-            self._mapping = None
+        mapping, self._mapping = self._mapping, None
+        if mapping is not None:
+            mapping.close()
 
     def _advance(self, record_bytes: int) -> bool:
         if record_bytes > _MAX_NOTE_BYTES or time.monotonic() < self._retry_at:
             return False
-        self._deferred = []
+        deferred: list[tuple[bytes, int]] = []
         try:
+            self._deferred = deferred
             # Readers take a segment as final once the next exists, so this one is closed first.
             self._unmap()
             self._map_segment()
@@ -134,12 +137,12 @@ class Journal:
             pass_on_if_signalled(error)
             self._retry_at = time.monotonic() + _RETRY_S
             # An empty file needs no room. It lets the shipper remove the full segment.
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 os.close(folder.open_file(self._blocked, os.O_WRONLY | os.O_CREAT))
             self._gap = self._gap or Gap(0, "")
             self._gap.why = self.trouble = error.strerror or str(error)
         finally:
-            deferred, self._deferred = self._deferred, None
+            self._deferred = None
         for record, spans in deferred:
             self.overflow(record, spans)
         return self._mapping is not None
@@ -148,18 +151,29 @@ class Journal:
         if not make_room(self._spool, self._max_bytes, SEGMENT_BYTES):
             raise OSError("the spool has reached max_spool_bytes")
         path = self._spool / folder.segment_name(self._next_segment)
-        draft = path.with_name(f".{path.name}")
+        draft, blocked = path.with_name(f".{path.name}"), self._blocked
         descriptor = folder.open_file(draft, os.O_RDWR | os.O_CREAT | os.O_TRUNC)
         try:
             _allocate(descriptor)
             mapping = mmap.mmap(descriptor, SEGMENT_BYTES)
-            draft.replace(path)
+            for note in [*self._preamble(), *([self._gap] if self._gap else [])]:
+                mapping.write(encode_note(note, time.monotonic_ns()))
+            self._publish(mapping, str(draft), str(path))
         finally:
             os.close(descriptor)
             folder.remove_file(draft)
-        folder.remove_file(self._blocked)
-        self._next_segment += 1
-        for note in [*self._preamble(), *([self._gap] if self._gap else [])]:
-            mapping.write(encode_note(note, time.monotonic_ns()))
-        self._gap = None
+        folder.remove_file(blocked)
+
+    def _publish(self, mapping: mmap.mmap, draft: str, path: str) -> None:
+        # Taken up first, because a signal's exception can come out of a rename that succeeded.
+        gap, self._gap = self._gap, None
         self._mapping, self.write = mapping, mapping.write
+        self._next_segment += 1
+        try:
+            os.replace(draft, path)
+        except OSError as error:
+            pass_on_if_signalled(error)
+            self._unmap()
+            self._gap = gap
+            self._next_segment -= 1
+            raise

@@ -1,7 +1,6 @@
 """Works out a process's identity, agreeing with its peers where a process group exists."""
 
 import os
-import threading
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from otelprof._record.launchers import Launch, detect_launch
 from otelprof._record.values import text
 from otelprof._settings import Settings
 from otelprof._spool.records import Identified
+from otelprof._threads import call_within
 
 _AGREE_TIMEOUT_S = 2.0
 _KEY = "otelprof/launch"
@@ -87,9 +87,7 @@ def _join(group: Group, launch: Launch) -> None:
     _process.asked = True
     _process.place = (group.rank, group.world_size)
     if group.world_size > 1:
-        thread = threading.Thread(target=ask, name="otelprof-launch", daemon=True)
-        thread.start()
-        thread.join(_AGREE_TIMEOUT_S)
+        call_within(_AGREE_TIMEOUT_S, ask)
         _process.agreement = answers[0] if answers else None
 
 

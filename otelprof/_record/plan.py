@@ -20,6 +20,7 @@ from otelprof._spool.documents import Capture
 _CAPTURE_WARMUP = 1
 _CAPTURE_SEARCH_STEPS = 200
 _LOOK_AHEAD_STEPS = 128
+_SEARCH_STEPS = 20_000
 
 
 class Decision(NamedTuple):
@@ -70,6 +71,15 @@ class Plan:
             ahead = range(step, step + _LOOK_AHEAD_STEPS)
             return next((at for at in ahead if schedule(at) is not NONE), ahead.stop)
         return step
+
+    def is_used_up(self, step: int) -> bool:
+        """Whether the schedule's windows all lie before `step`, as far as a look can tell."""
+
+        def has_window(steps: range) -> bool:
+            return any(self._usual(at, 0) is not NONE for at in steps)
+
+        earlier = range(step - 1, max(step - _SEARCH_STEPS, 0) - 1, -1)
+        return has_window(earlier) and not has_window(range(step, step + _SEARCH_STEPS))
 
     def accept(self, capture: Capture, step: int, steps_done: int) -> bool:
         """Plan a capture on the first free steps that are still ahead. False: ask again later."""

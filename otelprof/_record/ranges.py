@@ -1,20 +1,20 @@
 """Ranges and marks. This is the hot path: a plain range allocates nothing and writes 32 bytes."""
 
 import contextlib
-from asyncio import _get_running_loop
 from collections.abc import Callable, Mapping
 from time import monotonic_ns
 from types import TracebackType
 from typing import Any, TypeVar
 
-from otelprof._guard import guard, warn_once
+from otelprof._guard import guard, raised_by_signal, warn_once
 from otelprof._model import Attributes, Kind
 from otelprof._record import tables
 from otelprof._record.compiling import compiling
 from otelprof._record.current import current
 from otelprof._record.decorate import decorate
+from otelprof._record.failures import failure_of
 from otelprof._record.tables import lane_number, tasks_with_lanes, thread_lane
-from otelprof._record.values import attributes_of, describe_inputs, failure_of, text
+from otelprof._record.values import attributes_of, describe_inputs, text
 from otelprof._spool.records import BEGIN, END, HEAD, TYPE_BITS, Closed, Event, Label, Opened
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -44,13 +44,13 @@ class Range:
         journal, is_compiling = current.journal, current.compiling
         if journal is None or is_compiling():
             return
-        write = journal.write
-        if current.bridge is None and self.begin_tag and _get_running_loop() is None:
+        write, running_loop = journal.write, current.running_loop
+        if current.bridge is None and self.begin_tag and running_loop() is None:
             try:
                 write(_pack(self.begin_tag, thread_lane.number, monotonic_ns()))
                 return
-            except ValueError:
-                pass
+            except BaseException as error:
+                self._pass_on_unless_full(error)
         self.begin()
 
     def __exit__(
@@ -68,17 +68,27 @@ class Range:
             kind is None
             and current.bridge is None
             and self.end_tag
-            and not (tasks_with_lanes and _get_running_loop())
+            and not (tasks_with_lanes and current.running_loop())
         ):
             try:
                 write(_pack(self.end_tag, thread_lane.number, monotonic_ns()))
                 return
-            except ValueError:
-                pass
+            except BaseException as trouble:
+                self._pass_on_unless_full(trouble)
         self.end(error=error)
+
+    def _pass_on_unless_full(self, error: BaseException) -> None:
+        """After a signal's exception, nobody else will end this range. A second end is ignored."""
+        if type(error) is not ValueError or raised_by_signal(error):
+            self.end(error=error)
+            raise error
 
     def __call__(self, function: _Function) -> _Function:
         return decorate(function, self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Its tags mean nothing in another process.
+        return named, (self._name,)
 
     def begin(self, attributes: Attributes = (), lane: int = 0) -> None:
         journal, bridge = current.journal, current.bridge
@@ -143,6 +153,28 @@ class _DescribedRange(Range):
         self._describe()
         return decorate(function, self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._describe()
+        return _DescribedRange, (self._plain, None, dict(self._attributes))
+
+
+class CapturedRange:
+    """For another library's annotation. A pickled copy does nothing, and needs no otelprof."""
+
+    __slots__ = ("_range",)
+
+    def __init__(self, span: Range) -> None:
+        self._range = span
+
+    def __enter__(self) -> None:
+        self._range.__enter__()
+
+    def __exit__(self, *failure: Any) -> None:
+        self._range.__exit__(*failure)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return contextlib.nullcontext, ()
+
 
 def describe(inputs: object, attributes: object) -> Attributes:
     described: Attributes = ()
@@ -184,10 +216,7 @@ def range(
     if compiling():
         return _NOTHING  # type: ignore[no-any-return]
     if inputs is None and attributes is None:
-        try:
-            return _named[name]
-        except (KeyError, TypeError):
-            return named(name)
+        return (type(name) is str and _named.get(name)) or named(name)
     return _DescribedRange(named(name), inputs, attributes)
 
 

@@ -1,6 +1,5 @@
 """One profiler's spool from the job's side: made, looked after by a thread, and left."""
 
-import contextlib
 import itertools
 import os
 import shutil
@@ -13,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from otelprof._destination import Destination
-from otelprof._guard import guard, pass_on_if_signalled, warn, warn_once
+from otelprof._guard import guard, ignoring, pass_on_if_signalled, warn, warn_once
 from otelprof._limits import read_limits
 from otelprof._record import farewell, gc_hook, tables
 from otelprof._record import journal as journals
@@ -35,6 +34,7 @@ from otelprof._spool.documents import (
 )
 from otelprof._spool.notices import NoticeReader
 from otelprof._spool.records import Began, Stacks, Stopped, WindowClosed
+from otelprof._threads import get_ident, new_lock, start_hidden
 
 _TEND_EVERY_S = 0.5
 _WAIT_POLL_S = 0.02
@@ -59,7 +59,7 @@ os.register_at_fork(after_in_child=_mark_inherited)
 def _python_stacks(stepping_thread: int) -> str:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     frames = sys._current_frames()
-    del frames[threading.get_ident()]
+    del frames[get_ident()]
     stacks = []
     # Innermost and most relevant first, because backends cut long values.
     for ident in sorted(frames, key=lambda ident: ident != stepping_thread):
@@ -81,7 +81,7 @@ class Recording:
         # This is a forked child's copy, which must leave the spool alone.
         self.inherited = False
         _recordings.add(self)
-        self._stepping_thread = threading.get_ident()
+        self._stepping_thread = get_ident()
         self.identified = identify(settings, find_group())
         self.capture: Capture | None = None
         # Gives the period that is running and its start, for a spool that has to be made again.
@@ -113,10 +113,10 @@ class Recording:
             self._shipper = ShipperProcess(self.spool, settings, destination.exporter == "console")
             self._shipper.keep_running()
         # Released to say that the job leaves. An `Event` costs far more to wait for.
-        self._leaving, self._left = threading.Lock(), False
+        self._leaving, self._left = new_lock(), False
         self._leaving.acquire()
-        self._tending = threading.Lock()
-        threading.Thread(target=self._tend, name="otelprof", daemon=True).start()
+        self._tending = new_lock()
+        start_hidden(self._tend)
 
     def settle_identity(self) -> None:
         """Look again: process groups and some launchers' variables come after the start."""
@@ -220,7 +220,7 @@ class Recording:
     def _touch(self) -> None:
         """Cleaners of the temporary directory go by age, and these files never change."""
         for name in (folder.MANIFEST, folder.JOB_LOCK):
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 os.utime(self.spool / name)
 
     def _repair(self) -> None:
@@ -236,7 +236,7 @@ class Recording:
                 "spool-deleted",
                 f"{self.spool} was deleted, with whatever was unsent. Recording starts it again",
             )
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 self._make_spool()
             self.journal.restart()
             if self.period is not None:

@@ -8,18 +8,18 @@ from typing import Protocol
 
 from otelprof._destination import resolve_destination
 from otelprof._errors import UsageError
-from otelprof._guard import guard, warn, warn_once
+from otelprof._guard import guard, pass_on_if_signalled, warn, warn_once
 from otelprof._record import annotations, gc_hook
 from otelprof._record.compiling import quickest_compiling
 from otelprof._record.current import current
+from otelprof._record.failures import failure_of
+from otelprof._record.framework import Framework
 from otelprof._record.membership import Group
 from otelprof._record.recording import Recording
 from otelprof._record.schedule import (
     Schedule,
 )
 from otelprof._record.stepping import Stepping
-from otelprof._record.values import failure_of
-from otelprof._record.window import Framework
 from otelprof._settings import Settings, resolve_settings, sdk_disabled
 
 
@@ -40,6 +40,7 @@ def open_recording(settings: Settings, find_group: Callable[[], Group | None]) -
             try:
                 return Recording(settings, resolve_destination(settings), find_group)
             except OSError as error:
+                pass_on_if_signalled(error)
                 warn(
                     f"nothing is recorded, as no spool can be made: {error}. Set OTELPROF_SPOOL_DIR"
                 )
@@ -70,6 +71,7 @@ class Session(Stepping):
             )
         super().__init__(schedule, checked_settings(options), framework)
         self._surroundings = surroundings
+        self._windows_before = 0
         # Compiled code that calls `step` checks this, so it must not change at the start.
         current.compiling = quickest_compiling()
 
@@ -78,6 +80,7 @@ class Session(Stepping):
             warn_once("started-twice", "this profiler is already running, so start() does nothing")
             return
         self.running = True
+        self._windows_before += self._windows.count
         self._start_afresh(open_recording(self.settings, self._surroundings.find_group))
         atexit.register(self._stop_at_exit)
         with guard("starting the profiler"):
@@ -86,9 +89,6 @@ class Session(Stepping):
                 current.push(self._recording.journal, self)
                 self._surroundings.attach(self, self.settings.phases)
             self._begin(self.step_num, time.monotonic_ns())
-
-    def give_way(self) -> None:
-        self._windows.give_way()
 
     def stop(self, error: BaseException | None = None) -> None:
         """`error` is what ends the job's loop, which fails the step that it interrupts."""
@@ -114,6 +114,7 @@ class Session(Stepping):
                 if not failed:
                     self._explain_silence()
         finally:
+            self._windows.recover()
             if recording is not None:
                 current.pop(recording.journal)
                 with guard("removing hooks"):
@@ -140,4 +141,14 @@ class Session(Stepping):
                 "left its first step. Call prof.step() at the end of each step"
             )
         elif not self._windows.count and self.settings.profile_ranks is None:
-            warn(f"the job ended at step {self.step_num}, before the schedule's first window")
+            warn(self._why_no_window())
+
+    def _why_no_window(self) -> str:
+        first = self.step_num - self._steps_done
+        if self._plan.is_used_up(first):
+            return (
+                f"no window was taken, because the schedule is used up by step {first}, where this "
+                "start began. Make a new profiler, or give the schedule a larger repeat"
+            )
+        which = "next" if self._windows_before else "first"
+        return f"the job ended at step {self.step_num}, before the schedule's {which} window"

@@ -1,9 +1,9 @@
 """The boundaries between steps: what is recorded at each, and the schedule's transition."""
 
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from threading import RLock
 from time import monotonic_ns
 
 from msgspec.structs import replace
@@ -13,6 +13,8 @@ from otelprof._guard import guard, pass_on_if_signalled, warn, warn_once
 from otelprof._record import gc_hook
 from otelprof._record.annotations import break_callbacks, step_callbacks
 from otelprof._record.current import current
+from otelprof._record.failures import failure_of
+from otelprof._record.framework import Framework
 from otelprof._record.overhead import Overhead
 from otelprof._record.plan import IDLE, Decision, Plan
 from otelprof._record.recording import Recording
@@ -25,8 +27,8 @@ from otelprof._record.schedule import (
     backoff_schedule,
 )
 from otelprof._record.tables import lane_number, thread_lane
-from otelprof._record.values import failure_of, whole_number
-from otelprof._record.window import Framework, Windows
+from otelprof._record.values import whole_number
+from otelprof._record.window import Windows
 from otelprof._settings import Settings
 from otelprof._spool.records import (
     HEAD_BYTES,
@@ -38,6 +40,7 @@ from otelprof._spool.records import (
     Ended,
     Note,
 )
+from otelprof._threads import new_reentrant_lock
 
 # How long steps go by short records. A full one brings the wall clock up to date.
 _SHORT_RECORDS_NS = 5 * 10**9
@@ -58,13 +61,15 @@ class Stepping(ABC):
         self._plan = Plan(schedule, self.settings, framework is not None)
         self._decision = self._plan.decide(self.step_num, 0, 0)
         self._recording: Recording | None = None
-        self._windows = Windows(None, None)
+        # The context manager of the numbered step that is open.
+        self._opener: Callable[[], object] = lambda: None
+        self._windows = self._new_windows()
         # Until then, this step number may end in a short record.
         self._short_until_ns = self._short_number = self._idle_until = 0
         self._steps_done = self._began_ns = 0
         self._last_number: int | None = None
         # One boundary at a time, whichever threads or handlers call.
-        self._stepping = RLock()
+        self._stepping = new_reentrant_lock()
         self._crossing = False
 
     @property
@@ -75,6 +80,10 @@ class Stepping(ABC):
     def numbers_own_steps(self) -> bool:
         """The loop has used `begin_step`, so `step` no longer counts."""
         return self._explicit
+
+    @property
+    def windows(self) -> Windows:
+        return self._windows
 
     @property
     def lap(self) -> int:
@@ -91,6 +100,7 @@ class Stepping(ABC):
             and number + 1 < self._idle_until
             and now < self._short_until_ns
             and thread_lane.ident == current.stepping_thread
+            and thread_lane.inside is None
             and not gc_hook.waiting
         )
         for _, work in step_callbacks:
@@ -119,9 +129,12 @@ class Stepping(ABC):
             self._steps_done -= 1
         self._at_boundary(self._step_in_full, IDLE if number == self.step_num else None)
 
-    def begin_step(self, number: int) -> bool:
-        """Begin a step that the loop numbers itself. False if one is open already."""
-        return bool(self._at_boundary(self._begin_step, number))
+    def begin_step(self, number: int, opener: object) -> bool:
+        """Begin a step that the loop numbers itself. False if one is open already.
+
+        A signal's exception can keep an `opener` from ending its step, which then ends with it.
+        """
+        return bool(self._at_boundary(self._begin_step, number, weakref.ref(opener)))
 
     def end_step(self, error: BaseException | None = None) -> None:
         self._at_boundary(self._end_step, error)
@@ -129,6 +142,9 @@ class Stepping(ABC):
     @abstractmethod
     def _look_again(self) -> None:
         """Called as the first step ends, when the job has set itself up."""
+
+    def _new_windows(self) -> Windows:
+        return Windows(self._framework, self._recording, self.settings, self._at_boundary)
 
     def _start_afresh(self, recording: Recording | None) -> None:
         self._explicit = self._in_step = self._was_profiled = self._identified = False
@@ -139,7 +155,7 @@ class Stepping(ABC):
         self._last_number = None
         self._overhead: Overhead | None = Overhead()
         self._recording = recording
-        self._windows = Windows(self._framework, self._recording)
+        self._windows = self._new_windows()
 
     def _at_boundary(self, cross: Callable[..., object], *args: object) -> object:
         """Cross from one period to the next. A call from inside another crossing does nothing."""
@@ -153,9 +169,10 @@ class Stepping(ABC):
             try:
                 self._crossing = True
                 outcome = cross(*args)
-            except Exception:
+            except BaseException:
                 # `guard` costs three calls, so what runs in every step enters it only to fail.
                 with guard("ending or beginning a step"):
+                    self._windows.recover()
                     raise
             finally:
                 self._crossing = False
@@ -177,7 +194,7 @@ class Stepping(ABC):
             and thread_lane.ident == current.stepping_thread
         )
         self._call_step_hooks(all_of_them=not short)
-        if short and self._recording is not None:
+        if short and self._recording is not None and thread_lane.inside is None:
             if number + 1 >= self._idle_until or self._recording.capture is not None:
                 decision = self._decide(number + 1, self._steps_done + 1)
                 self._idle_until = self._plan.idle_until(number + 2)
@@ -192,9 +209,12 @@ class Stepping(ABC):
         number = self.step_num
         self._begin(number + 1, self._end(number), decision)
 
-    def _begin_step(self, number: int) -> bool:
+    def _begin_step(self, number: int, opener: Callable[[], object]) -> bool:
         if self._explicit and self._in_step:
-            return False
+            if self._opener() is not None:
+                return False
+            self._end_step(None)
+        self._opener = opener
         if not self._explicit and self._windows.action is RECORD_AND_SAVE:
             # The step that `start` assumed never was, so its window is not over.
             self._windows.action = RECORD
@@ -240,6 +260,8 @@ class Stepping(ABC):
     def _end(self, number: int | None, error: BaseException | None = None) -> int:
         """End the current period, as step `number` or as work outside any step."""
         self._short_until_ns = self._idle_until = 0
+        if number is not None:
+            thread_lane.inside = None  # Left set if a signal's exception cut a phase's end short.
         if self._windows.number:
             self._windows.leave_step()
         now = monotonic_ns()
@@ -286,6 +308,7 @@ class Stepping(ABC):
         if current.session is self:
             current.stepping_thread = thread_lane.ident
         windows.for_user = not before.captured
+        windows.asked_for = decision.captured or self._plan.schedule is not backoff_schedule
         closing = windows.action is RECORD_AND_SAVE
         moved = False
         if not (windows.action is NONE and decision.action is NONE):

@@ -23,7 +23,7 @@ def step_number(value: object) -> int | None:
 
 
 class _StepRange:
-    __slots__ = ("_number", "_session")
+    __slots__ = ("__weakref__", "_number", "_session")
 
     def __init__(self, number: int) -> None:
         self._number = number
@@ -33,7 +33,7 @@ class _StepRange:
         session = current.session
         if session is not None:
             number = step_number(self._number)
-            if number is not None and session.begin_step(number):
+            if number is not None and session.begin_step(number, self):
                 self._session = session
 
     def __exit__(

@@ -4,12 +4,13 @@ import itertools
 import os
 import threading
 import weakref
-from asyncio import _get_running_loop, current_task
 from typing import Any
 
 from otelprof._record.journal import Journal, lock
+from otelprof._record.tasks import running_task
 from otelprof._record.values import text
 from otelprof._spool.records import Defined, Label, Thread
+from otelprof._threads import get_ident, listed_thread
 
 # Names can hold counters. Past this room, a label travels with each of its records.
 _LABEL_ROOM_BYTES = 96 << 10
@@ -20,7 +21,7 @@ _LANE_NAME_CHARS = 48
 _labels: dict[int, Label] = {}
 _numbers: dict[Label, int] = {}
 _label_bytes = 0
-_threads: dict[int, Thread] = {}
+_threads: "dict[weakref.ref[Lane], Thread]" = {}
 _lane_numbers = itertools.count(1)
 _task_lanes: "weakref.WeakKeyDictionary[Any, Lane]" = weakref.WeakKeyDictionary()
 # Empty while no asyncio task has a lane, and quicker to ask than the event loop.
@@ -60,15 +61,14 @@ class Lane:
 
     def __init__(self, task: str | None = None) -> None:
         self.number = next(_lane_numbers) & 0xFFFFFFFF
-        # `current_thread` would register a runtime's own thread with `threading` for good.
-        known = threading._active.get(threading.get_ident())  # type: ignore[attr-defined]
+        known = listed_thread()
         name = text(known.name, _LANE_NAME_CHARS) if known else ""
         task = task and text(task, _LANE_NAME_CHARS)
         thread = Thread(self.number, threading.get_native_id(), name, task)
         with lock:
-            _threads[self.number] = thread
+            # A callback in Python could swallow a signal handler's exception.
+            _threads[weakref.ref(self, _threads.pop)] = thread
             _announce(Defined({}, [thread]))
-        weakref.finalize(self, _threads.pop, self.number, None).atexit = False
 
 
 class _ThreadLane(threading.local):
@@ -78,7 +78,7 @@ class _ThreadLane(threading.local):
 
     def __init__(self) -> None:
         self.lane = Lane()
-        self.number, self.ident = self.lane.number, threading.get_ident()
+        self.number, self.ident = self.lane.number, get_ident()
 
 
 thread_lane = _ThreadLane()
@@ -86,8 +86,7 @@ thread_lane = _ThreadLane()
 
 def lane_number() -> int:
     """The lane of the calling thread or asyncio task."""
-    loop = _get_running_loop()
-    task = current_task(loop) if loop is not None else None
+    task = running_task()
     if task is None:
         return thread_lane.number
     lane = _task_lanes.get(task)

@@ -1,21 +1,17 @@
 """Turns the user's objects into attributes, reading only a tensor's metadata."""
 
-import asyncio
-import contextlib
 import dataclasses
 import enum
 import itertools
 import pathlib
-import traceback
 import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from otelprof import _attributes as names
-from otelprof._guard import pass_on_if_signalled
+from otelprof._guard import ignoring, pass_on_if_signalled
 from otelprof._model import Attributes, Scalar, Value
 from otelprof._secrets import mask_passwords
-from otelprof._spool.records import Failure
 
 MAX_TEXT_CHARS = 2048
 _MAX_ATTRIBUTES = 128
@@ -23,7 +19,6 @@ _MAX_ITEMS = 128
 _MAX_VISITS = 1024
 _MAX_DEPTH = 16
 _MAX_TOTAL_CHARS = 64 << 10
-_STACK_FRAMES = 20
 _INT64 = range(-(1 << 63), 1 << 63)
 _SAFE_TO_PRINT = (enum.Enum, pathlib.PurePath, uuid.UUID, BaseException)
 _PRINTABLE_MODULES = ("datetime", "decimal", "fractions")
@@ -39,7 +34,7 @@ def text(value: object, limit: int = MAX_TEXT_CHARS) -> str:
 def whole_number(value: Any) -> int | None:
     """0 or more, and at hand. A tensor is not: reading it would wait for its device."""
     if isinstance(value, int | float) or type(value).__module__ == "numpy":
-        with contextlib.suppress(TypeError, ValueError, OverflowError):
+        with ignoring(TypeError, ValueError, OverflowError):
             if 0 <= (number := int(value)) < 1 << 63 and number == value:
                 return number
     return None
@@ -173,23 +168,3 @@ def describe_inputs(inputs: object) -> Attributes:
     )
     device = next((found for found in map(device_of, tensors) if found not in (None, "cpu")), None)
     return (*described, (names.DEVICE, device or "cpu"))
-
-
-def failure_of(error: BaseException | None) -> Failure | None:
-    """What to record of an exception. Those that only steer control flow are no failure."""
-    quiet = (GeneratorExit, StopIteration, StopAsyncIteration, asyncio.CancelledError)
-    if error is None or isinstance(error, quiet):
-        return None
-    if isinstance(error, SystemExit) and not error.code:
-        return None
-    kind = type(error)
-    name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
-    try:
-        message = text(mask_passwords(str(error)[: 2 * MAX_TEXT_CHARS]))
-    except Exception:
-        message = "<unprintable>"
-    frames = mask_passwords("".join(traceback.format_tb(error.__traceback__, -_STACK_FRAMES)))
-    # Backends cut long values at the end, which is where a traceback says most.
-    return Failure(
-        text(name), message, text(frames[-(MAX_TEXT_CHARS - 256) :] + f"{name}: {message}")
-    )

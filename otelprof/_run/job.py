@@ -11,6 +11,7 @@ from typing import Any
 from otelprof import _surroundings
 from otelprof._after_import import after_import
 from otelprof._guard import guard, warn
+from otelprof._imports import libraries_first
 from otelprof._record.current import current
 from otelprof._record.schedule import Schedule
 from otelprof._run.session import LoopSession
@@ -36,21 +37,23 @@ class _Session(LoopSession):
         if self.has_framework or not self.paused:
             return
         if framework == "torch":
-            from otelprof._run.torch_windows import TorchWindows
+            from otelprof._run.torch_windows import LoopWindows
 
-            self.use(TorchWindows(self, {**self._orders.settings, **self._orders.torch_options}))
+            self.use(LoopWindows(self, {**self._orders.settings, **self._orders.torch_options}))
         else:
             from otelprof._jax.windows import JaxWindows
 
-            self.use(JaxWindows())
+            windows = JaxWindows()
+            windows.chosen_by_user = False
+            self.use(windows)
 
-    def begin_step(self, number: int) -> bool:
+    def begin_step(self, number: int, opener: object) -> bool:
         # The script calls `step_range` itself, as an inference loop must.
         for framework in ("torch", "jax"):
             if self.paused and sys.modules.get(framework) is not None:
                 with guard("choosing a framework"):
                     self.choose(framework)
-        return super().begin_step(number)
+        return super().begin_step(number, opener)
 
 
 class Job:
@@ -64,7 +67,8 @@ class Job:
     def start(self) -> None:
         global _job
         first, _job = _job is None, self
-        self._session.start(ship_start_up=True)
+        with libraries_first():
+            self._session.start(ship_start_up=True)
         # At exit, so that the script's threads, exit handlers and traceback all come first.
         atexit.register(self.finish)
         if first:
@@ -131,10 +135,12 @@ def _tell(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _on_torch(_: object) -> None:
-    from otelprof._run import record_functions
-    from otelprof._run.optimizers import StepFinder
-    from otelprof._torch import neighbours
+    with libraries_first():
+        from otelprof._run import record_functions
+        from otelprof._run.optimizers import StepFinder
+        from otelprof._torch import kineto, neighbours
 
+    kineto.register_host_only()
     neighbours.watch_for_others()
     record_functions.install()
     StepFinder(_tell(Job.on_optimizer), _tell(Job.on_optimizer_step)).install()
@@ -143,7 +149,8 @@ def _on_torch(_: object) -> None:
 
 
 def _on_jax(_: object) -> None:
-    from otelprof._jax.adopt import adopt
+    with libraries_first():
+        from otelprof._jax.adopt import adopt
 
     adopt(_tell(Job.on_jax_step))
     _tell(Job.attach)()

@@ -1,18 +1,26 @@
 """Finds a torch script's steps from its optimizers."""
 
 import functools
+import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from otelprof._frames import uncounted
 from otelprof._guard import guard
 from otelprof._patching import Patches
 from otelprof._record.compiling import compiling, outside_graph
+from otelprof._record.tables import thread_lane
 from otelprof._run.graphs import CapturedSteps
 from otelprof._run.rounds import Rounds
+from otelprof._threads import is_main_thread
+
+_WAITING = ("threading", "queue", "selectors", "concurrent.futures.thread", "multiprocessing.pool")
+_LOADERS = "torch.utils.data"
 
 
 def _key_of(optimizer: Any) -> int:
@@ -23,11 +31,8 @@ def _key_of(optimizer: Any) -> int:
     return id(optimizer)
 
 
-def _call(function: Callable[..., None], *args: Any) -> None:
-    if compiling():
-        outside_graph(function, *args)
-    else:
-        function(*args)
+class _Nesting(threading.local):
+    depth = 0
 
 
 class StepFinder:
@@ -43,9 +48,23 @@ class StepFinder:
         self._rounds = Rounds(lambda: set(self._keys.values()))
         self._graphs = CapturedSteps(self._replayed)
         self._patches = Patches()
-        self._thread: threading.Thread | None = None
-        self._inside = threading.local()
+        self._thread = 0
+        self._inside = _Nesting()
         self._follows_backward = self._stepped_in_backward = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A script's optimizer class is pickled by value, with our wrapper of its `step`.
+        return type(None), ()
+
+    # These are attributes, since a wrapper that is pickled would take its globals along.
+    _compiling = staticmethod(compiling)
+
+    @staticmethod
+    def _call(function: Callable[..., None], *args: Any) -> None:
+        if compiling():
+            outside_graph(function, *args)
+        else:
+            function(*args)
 
     def install(self) -> None:
         """For good: torch keeps the wrapped `step` of each optimizer class."""
@@ -61,42 +80,45 @@ class StepFinder:
     def _around_init(self, init: Any) -> Any:
         def init_and_tell(optimizer: Any, *args: Any, **kwargs: Any) -> None:
             init(optimizer, *args, **kwargs)
-            _call(self._made, optimizer)
+            self._call(self._made, optimizer)
 
         return init_and_tell
 
     def _around(self, step: Any, optimizer_at: int = 0) -> Any:
         def step_and_tell(*args: Any, **kwargs: Any) -> Any:
+            if self is None:  # This is a pickled copy.
+                return step(*args, **kwargs)
             optimizer = args[optimizer_at] if len(args) > optimizer_at else kwargs.get("optimizer")
-            _call(self._enter, optimizer)
+            depth = None if self._compiling() else self._inside.depth
             try:
+                self._call(self._enter, optimizer)
                 outcome = step(*args, **kwargs)
-            except BaseException:
-                _call(self._leave, optimizer, False)
-                raise
-            _call(self._leave, optimizer, True)
+                self._call(self._leave, optimizer)
+            finally:
+                if depth is not None:
+                    self._inside.depth = depth
             return outcome
 
         # torch.compile limits recompilation by code object, so wrappers must not share one.
         step_and_tell.__code__ = step_and_tell.__code__.replace()
-        return functools.wraps(step)(step_and_tell)
+        return functools.wraps(step)(uncounted(step_and_tell))
 
     def _made(self, optimizer: Any) -> None:
         with guard("noticing an optimizer"):
             self._keys[optimizer] = _key_of(optimizer)
-            if threading.current_thread() is threading.main_thread():
+            if is_main_thread():
                 self._on_training()
 
     def _enter(self, optimizer: Any) -> None:
-        depth = getattr(self._inside, "depth", 0)
+        depth = self._inside.depth
         self._inside.depth = depth + 1
         with guard("finding steps"):
             if not depth and self._counts() and self._rounds.ends_before(_key_of(optimizer)):
                 self._on_step()
 
-    def _leave(self, optimizer: Any, stepped: bool) -> None:
-        self._inside.depth = depth = max(getattr(self._inside, "depth", 0) - 1, 0)
-        if depth or not stepped:
+    def _leave(self, optimizer: Any) -> None:
+        self._inside.depth = depth = max(self._inside.depth - 1, 0)
+        if depth:
             return
         with guard("finding steps"):
             if self._graphs.capturing is not None:
@@ -115,12 +137,12 @@ class StepFinder:
                     self._on_step()
 
     def _counts(self) -> bool:
-        """Steps are those of one thread, since a window must end in the thread that began it."""
+        """Steps are those of one thread at a time. Another takes over once that one is done."""
         if _in_backward() or self._graphs.capturing is not None:
             return False
-        if self._thread is None or not self._thread.is_alive():
-            self._thread = threading.current_thread()
-        return self._thread.ident == threading.get_ident()
+        if self._thread != thread_lane.ident and _is_done(self._thread):
+            self._thread = thread_lane.ident
+        return self._thread == thread_lane.ident
 
     def _end_after_backward(self) -> None:
         """Optimizers that run in gradient hooks end their step when `backward` returns."""
@@ -131,9 +153,9 @@ class StepFinder:
 
     def _around_backward(self, backward: Any) -> Any:
         def backward_and_tell(*args: Any, **kwargs: Any) -> Any:
-            _call(self._end_if_stepped)  # The first such pass had begun before we followed it.
+            self._call(self._end_if_stepped)  # The first such pass had begun before we followed it.
             outcome = backward(*args, **kwargs)
-            _call(self._end_if_stepped)
+            self._call(self._end_if_stepped)
             return outcome
 
         return backward_and_tell
@@ -147,3 +169,12 @@ class StepFinder:
 
 def _in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def _is_done(thread: int) -> bool:
+    """It has ended, or it waits for another thread or for its pool's next task."""
+    frame = sys._current_frames().get(thread)
+    if frame is None:
+        return True
+    modules = [str(caller.f_globals.get("__name__")) for caller, _ in traceback.walk_stack(frame)]
+    return modules[0] in _WAITING and not any(name.startswith(_LOADERS) for name in modules)

@@ -38,8 +38,8 @@ def _patch(patches: Patches) -> None:
                     if _in_window is not None and len(_in_window) < _MAX_IN_WINDOW:
                         _in_window[id(self)] = self.record
                     if opened := _range_of(self.name):
-                        opened.__enter__()
                         vars(self)[_RANGE] = opened
+                        opened.__enter__()
             return outcome
 
         return enter_and_record
@@ -81,16 +81,26 @@ def window_opened() -> None:
     _in_window = {}
 
 
-def window_closing() -> None:
-    """End torch's copy of each open range. Ended in a later window, it would write to freed memory.
+def window_closing() -> Callable[[], None]:
+    """Returns what ends torch's copy of each open range, on the window's thread.
 
-    The job's own exit then finds it ended, and does nothing.
+    Ended in a later window, it would write to freed memory. The job's own exit then finds it
+    ended, and does nothing.
     """
     global _in_window
     handles, _in_window = _in_window or {}, None
-    for handle in reversed(list(handles.values())):
-        with guard("ending a record_function range"), torch._C.DisableTorchFunctionSubclass():
-            torch.ops.profiler._record_function_exit._RecordFunction(handle)
+
+    def end_all() -> None:
+        for handle in reversed(list(handles.values())):
+            # The job's own modes must not see these calls.
+            with (
+                guard("ending a record_function range"),
+                torch._C.DisableTorchFunction(),
+                torch._C._DisableTorchDispatch(),
+            ):
+                torch.ops.profiler._record_function_exit._RecordFunction(handle)
+
+    return end_all
 
 
 def _forget_window() -> None:

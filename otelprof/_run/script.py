@@ -14,9 +14,10 @@ from types import CodeType, ModuleType, TracebackType
 from typing import Any
 
 from otelprof._errors import UsageError
+from otelprof._frames import call_as_outermost, without_our_frames
+from otelprof._imports import hide_clashing_modules, set_script_folder
 
 _PYC_HEADER_BYTES = 16
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 # Runs the script. Its argument is called last thing before the script's first line.
 Runner = Callable[[Callable[[], None]], None]
@@ -26,7 +27,7 @@ def prepare_module(name: str, arguments: Sequence[str]) -> Runner:
     def run(on_ready: Callable[[], None]) -> None:
         _become_main(["-m", *arguments], os.getcwd())
         on_ready()
-        runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+        _enter(runpy._run_module_as_main, name)  # type: ignore[attr-defined]
 
     return run
 
@@ -38,8 +39,9 @@ def prepare_script(path: str, arguments: Sequence[str]) -> Runner:
     def run_folder(on_ready: Callable[[], None]) -> None:
         _become_main([path, *arguments], None)
         sys.path.insert(0, whole_path)
+        set_script_folder(whole_path)
         on_ready()
-        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+        _enter(runpy._run_module_as_main, "__main__", False)  # type: ignore[attr-defined]
 
     if pkgutil.get_importer(whole_path) is not None:
         return run_folder
@@ -56,9 +58,14 @@ def prepare_script(path: str, arguments: Sequence[str]) -> Runner:
             main["__loader__"] = importlib.machinery.SourceFileLoader("__main__", whole_path)
             code = compile(content, whole_path, "exec", dont_inherit=True)
         on_ready()
-        exec(code, main)
+        _enter(exec, code, main)
 
     return run_file
+
+
+def _enter(run: Callable[..., object], *args: object) -> None:
+    hide_clashing_modules()
+    call_as_outermost(run, *args)
 
 
 def _read(path: str, whole_path: str) -> bytes:
@@ -87,6 +94,7 @@ def _become_main(argv: list[str], first_path: str | None) -> dict[str, Any]:
     sys.argv[:] = argv
     if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
         sys.path[:1] = [] if first_path is None else [first_path]
+        set_script_folder(first_path)
     main = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     if sys.version_info < (3, 14):
@@ -100,10 +108,8 @@ def _become_main(argv: list[str], first_path: str | None) -> dict[str, Any]:
 
 
 def hide_our_frames(error: BaseException) -> None:
-    """Make the traceback that the interpreter is about to print start at the script."""
-    first = error.__traceback__
-    while first is not None and first.tb_frame.f_code.co_filename.startswith(_PACKAGE):
-        first = first.tb_next
+    """Make the traceback that the interpreter is about to print the one that `python` would."""
+    first = without_our_frames(error.__traceback__)
     show = sys.excepthook
 
     def show_from_script(
@@ -112,6 +118,14 @@ def hide_our_frames(error: BaseException) -> None:
         sys.excepthook = show
         if value is error:
             value.__traceback__ = sys.last_traceback = traceback = first
+            _hide_in_causes(value)
         show(kind, value, traceback)
 
     sys.excepthook = show_from_script
+
+
+def _hide_in_causes(error: BaseException) -> None:
+    seen = {id(error)}
+    while (cause := error.__cause__ or error.__context__) is not None and id(cause) not in seen:
+        seen.add(id(cause))
+        cause.__traceback__, error = without_our_frames(cause.__traceback__), cause

@@ -4,10 +4,10 @@ import time
 from collections.abc import Mapping
 
 from otelprof import _surroundings
+from otelprof._record.framework import Framework
 from otelprof._record.plan import Decision, Plan
 from otelprof._record.schedule import Schedule
 from otelprof._record.session import Session
-from otelprof._record.window import Framework, Windows
 
 
 class LoopSession(Session):
@@ -29,7 +29,7 @@ class LoopSession(Session):
         """Take windows with this framework's profiler. Call it before the first step."""
         self._framework = framework
         self._plan = Plan(self._plan.schedule, self.settings, has_framework=True)
-        self._windows = Windows(framework, self._recording)
+        self._windows = self._new_windows()
 
     def start(self, ship_start_up: bool = False) -> None:
         self.paused = True
@@ -50,9 +50,9 @@ class LoopSession(Session):
         self.resume()
         super().step(samples, tokens)
 
-    def begin_step(self, number: int) -> bool:
+    def begin_step(self, number: int, opener: object) -> bool:
         self.paused = False
-        return super().begin_step(number)
+        return super().begin_step(number, opener)
 
     def _pause(self) -> None:
         if not self._explicit:

@@ -6,7 +6,7 @@ from typing import Any
 from otelprof._record.schedule import Schedule
 from otelprof._run import record_functions
 from otelprof._run.session import LoopSession
-from otelprof._run.torch_windows import TorchWindows
+from otelprof._run.torch_windows import LoopWindows
 from otelprof._settings import DEFINITIONS
 from otelprof._torch.profiler import profile
 
@@ -28,7 +28,7 @@ class TrainerProfiler:
         options = {**self._options, "start_step": self._checked_start_step or steps_done}
         settings = {name: value for name, value in options.items() if name in DEFINITIONS}
         self._session = session = LoopSession(self._schedule, settings)
-        session.use(TorchWindows(session, options))
+        session.use(LoopWindows(session, options))
         self._undo = record_functions.install()
         session.start()
         session.resume()

@@ -1,6 +1,6 @@
 """The insides of the PyTorch front end."""
 
-from otelprof._record import ranges, session
+from otelprof._record import profiled_thread, ranges, session, window
 from otelprof._torch.uncompiled import uncompiled
 
 # Where a job enters our recording code, which cannot mark itself because it never imports torch.
@@ -15,5 +15,10 @@ for _entrance in (
     session.Session.begin_step,
     session.Session.end_step,
     session.Session.stop,
+    window.Windows.before_backward,
+    window.Windows.after_backward,
+    window.Windows.cut_short,
+    profiled_thread.Interruption.__bool__,
+    profiled_thread.ProfiledThread.on_event,
 ):
     uncompiled(_entrance)

@@ -19,8 +19,9 @@ from otelprof._record.session import checked_settings, open_recording
 from otelprof._record.tables import lane_number
 from otelprof._settings import Options
 from otelprof._spool.records import Began, Ended, WindowClosed
-from otelprof._torch.export import allow_repeated_export
-from otelprof._torch.profiler import enter_range, leave_range, profile
+from otelprof._torch.export import allow_repeated_export, save_window
+from otelprof._torch.profiler import profile
+from otelprof._torch.windows import enter_range, leave_range
 
 _Stock = torch.profiler.profile
 _FEEDS, _STOPPED = "_otelprof_feeds", "_otelprof_stopped"
@@ -70,7 +71,7 @@ class _Feed:
         self._recording.settle_identity()
         self._recording.save_window(
             self._window,
-            lambda path: stock.export_chrome_trace(str(path)),
+            functools.partial(save_window, stock),
             steps_before=getattr(stock, "step_num", 0),
         )
 

@@ -1,7 +1,6 @@
 """`torch.profiler.profile`, driven by our schedule and shipped by our spool."""
 
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -9,63 +8,12 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from otelprof import _profile, _surroundings
-from otelprof._guard import warn_once
 from otelprof._record.schedule import Schedule
 from otelprof._record.session import Session
 from otelprof._settings import DEFINITIONS
 from otelprof._torch import neighbours
 from otelprof._torch.export import allow_repeated_export
-
-
-def enter_range(name: str) -> Any:
-    # Unlike `record_function`, this goes round the dispatcher: cheaper, and unseen by its modes.
-    return torch.autograd._record_function_with_args_enter(name)
-
-
-def leave_range(handle: Any) -> None:
-    torch.autograd._record_function_with_args_exit(handle)
-
-
-class _TorchWindows:
-    """The `Framework` for torch."""
-
-    def __init__(self, owner: "profile") -> None:
-        self._owner = owner
-
-    enter = staticmethod(enter_range)
-    leave = staticmethod(leave_range)
-
-    def enter_step(self, number: int) -> Any:
-        return enter_range(f"ProfilerStep#{number}")
-
-    def prepare(self) -> None:
-        owner = self._owner
-        neighbours.end_our_window()
-        if neighbours.another_is_running():
-            raise RuntimeError("another torch profiler is running")
-        if not getattr(owner, "acc_events", False):
-            owner.profiler = None  # Or torch warns that the last window's events are cleared.
-        owner.prepare_trace()
-        neighbours.claim(owner._session.give_way)
-
-    def start(self) -> None:
-        self._owner.start_trace()
-
-    def stop(self) -> None:
-        neighbours.release()
-        cut_short = getattr(torch.autograd, "_is_kineto_stopped", bool)
-        if getattr(self._owner, "use_device", None) and cut_short():
-            warn_once(
-                "device-stopped", "torch's device buffers filled up, so a window lacks kernels"
-            )
-        self._owner.stop_trace()
-
-    def hand_to_user(self) -> None:
-        if self._owner.on_trace_ready:
-            self._owner.on_trace_ready(self._owner)
-
-    def save(self, path: Path) -> None:
-        self._owner.export_chrome_trace(str(path))
+from otelprof._torch.windows import TorchWindows
 
 
 def _with_cuda(activities: Iterable[Any] | None, use_cuda: bool | None) -> Iterable[Any] | None:
@@ -102,7 +50,7 @@ class profile(_profile.profile, torch.profiler.profile):  # type: ignore[misc]
         settings = {name: options.pop(name) for name in DEFINITIONS if name in options}
         # A handler of ours brings its settings, and has nothing left to do.
         settings = {**getattr(on_trace_ready, "otelprof_options", {}), **settings}
-        self._session = Session(schedule, settings, _surroundings, _TorchWindows(self))
+        self._session = Session(schedule, settings, _surroundings, TorchWindows(self))
         torch.profiler.profile.__init__(
             self,
             activities=_with_cuda(activities, use_cuda),

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from otelprof._frames import uncounted
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _frames = torch._C._dynamo.eval_frame
 
@@ -31,7 +33,7 @@ def uncompiled(function: _Function) -> _Function:
 
 def see_through(function: _Function) -> _Function:
     """For a wrapper: it is not compiled, and what it calls is treated as without it."""
-    return _skip(function, with_callees=False)
+    return _skip(uncounted(function), with_callees=False)
 
 
 @see_through

@@ -63,7 +63,7 @@ class FakeCuda:
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
         monkeypatch.setattr(device, "bindings", bindings)
-        monkeypatch.setattr(device, "_used_devices", lambda: [0])
+        monkeypatch.setattr(device, "used_devices", lambda: [0])
 
     def finish(self):
         self.done_ms = self.now_ms

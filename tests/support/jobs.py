@@ -13,10 +13,14 @@ import pytest
 from otelprof._spool.survey import spools_in
 from tests.support.backends import eventually, free_port
 
+# A shipper is no child of its job, but has the job's environment.
+_MARK = "_STARTED_BY_TEST"
+
 
 class Job:
     def __init__(self, command, folder, env):
         self._out, self._err = folder / "out", folder / "err"
+        env = {**env, _MARK: str(folder)}
         with open(self._out, "wb") as out, open(self._err, "wb") as err:
             self.process = subprocess.Popen(
                 [str(word) for word in command],
@@ -61,13 +65,19 @@ class Job:
         with contextlib.suppress(psutil.Error):
             if self.process.poll() is None:
                 self.descendants.update(psutil.Process(self.process.pid).children(recursive=True))
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.pid != self.process.pid and process.environ().get(_MARK) == str(
+                    self.folder
+                ):
+                    self.descendants.add(process)
 
     def shipper(self):
         def find():
             self.look_for_descendants()
             for child in self.descendants:
                 with contextlib.suppress(psutil.Error):
-                    if runs(child) and "otelprof._shipper" in " ".join(child.cmdline()):
+                    if runs(child) and "otelprof._shipper" in " ".join(child.cmdline()[:3]):
                         return child
             return None
 

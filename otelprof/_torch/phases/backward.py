@@ -17,6 +17,7 @@ from otelprof._guard import guard
 from otelprof._model import Attributes
 from otelprof._patching import Patches
 from otelprof._record.annotations import before_step_ends
+from otelprof._record.current import current
 from otelprof._record.tables import lane_number
 from otelprof._torch.phases.timing import NO_GRAPH_TASK, Entry, Phase, graph_task, thread
 from otelprof._torch.uncompiled import see_through, uncompiled
@@ -105,9 +106,16 @@ def install(patches: Patches) -> None:
                 return run(*args, **kwargs)
             if thread.inside in _NOT_THE_JOBS or graph_task() != NO_GRAPH_TASK:
                 return run(*args, **kwargs)
+            function = run
             if _expecting and args and kwargs.get("accumulate_grad"):
-                return _BACKWARD.run(_run_and_wait, (run, *args), kwargs)
-            return _BACKWARD.run(run, args, kwargs)
+                function, args = _run_and_wait, (run, *args)
+            if current.bridge is None or current.session is None:
+                return _BACKWARD.run(function, args, kwargs)
+            windows = current.session.windows
+            windows.before_backward()
+            result = _BACKWARD.run(function, args, kwargs)
+            windows.after_backward()
+            return result
 
         return run_backward
 

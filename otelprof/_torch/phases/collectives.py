@@ -21,6 +21,7 @@ from otelprof._guard import guard
 from otelprof._model import Attributes
 from otelprof._patching import Patches
 from otelprof._record.ranges import Range
+from otelprof._torch.phases.device import clock
 from otelprof._torch.phases.timing import Entry, Phase, holds_up_the_step, thread, timed_as
 from otelprof._torch.uncompiled import see_through, uncompiled
 
@@ -63,7 +64,8 @@ class _Waiting(threading.local):
 
 
 _waiting = _Waiting()
-_launched: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+# Each entry removes itself in C. A callback in Python could swallow a signal handler's exception.
+_launched: "dict[weakref.ref[Any], str]" = {}
 
 
 @functools.cache
@@ -78,7 +80,7 @@ def _bytes_in(tensors: Any) -> int:
 
 
 @uncompiled
-def _begin_call(name: str, group: Any, tensors: object) -> tuple[Phase, Entry]:
+def _begin_call(name: str, group: Any, tensors: object, blocks: bool) -> tuple[Phase, Entry]:
     _end_blocking_call()
     attributes: Attributes = ((names.COLLECTIVE_NAME, name),)
     with guard("describing a collective"):
@@ -90,7 +92,8 @@ def _begin_call(name: str, group: Any, tensors: object) -> tuple[Phase, Entry]:
         if group_name := dist.distributed_c10d._world.pg_names.get(group):
             attributes += ((names.COLLECTIVE_GROUP, str(group_name)),)
     phase = _phase(f"collective: {name}", holds_up_the_step())
-    return phase, phase.begin(attributes)
+    # The device does not wait for an asynchronous launch, so there is nothing to time there.
+    return phase, phase.begin(attributes, on_device=blocks)
 
 
 @uncompiled
@@ -100,7 +103,8 @@ def _begin_wait(work: object) -> tuple[Phase, Entry]:
         _waiting.call = None
         return call[1:]
     _end_blocking_call()
-    name = _launched.get(work)
+    name = _launched.get(weakref.ref(work))
+    clock.awaits(work)
     phase = _phase(f"wait: {name or 'collective'}", holds_up_the_step())
     return phase, phase.begin(((names.COLLECTIVE_NAME, name),) if name else ())
 
@@ -115,22 +119,24 @@ def _end_blocking_call() -> None:
 @uncompiled
 def _remember(work: object, name: str) -> None:
     with guard("following a collective"):
-        _launched[work] = name
+        _launched[weakref.ref(work, _launched.pop)] = name
+        if clock.running and holds_up_the_step():
+            clock.launched(work)
 
 
 def _timed_launch(launch: Any, name: str, input_at: int | None) -> Callable[..., Any]:
     @see_through
     def timed(group: Any, /, *args: Any, **kwargs: Any) -> Any:
         tensors = args[input_at] if input_at is not None and input_at < len(args) else None
-        phase, entry = _begin_call(name, group, tensors)
+        options = args[-1] if args else kwargs.get("opts")
+        blocks = getattr(options, "asyncOp", True) is False
+        phase, entry = _begin_call(name, group, tensors, blocks)
         try:
             work = launch(group, *args, **kwargs)
         except BaseException as error:
             phase.end(entry, error)
             raise
         if type(work) is dist.Work:
-            options = args[-1] if args else kwargs.get("opts")
-            blocks = getattr(options, "asyncOp", True) is False
             if blocks and sys._getframe(1).f_globals.get("__name__") == _TORCHS_FUNCTIONS:
                 _waiting.call = (work, phase, entry)
                 return work
@@ -174,7 +180,7 @@ def _timed_broadcast(broadcast: Callable[..., Any]) -> Callable[..., Any]:
     def timed(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or len(args) < 2:
             return broadcast(*args, **kwargs)
-        phase, entry = _begin_call("broadcast", args[0], args[1])
+        phase, entry = _begin_call("broadcast", args[0], args[1], blocks=True)
         return phase.run(broadcast, args, kwargs, entry)
 
     return timed

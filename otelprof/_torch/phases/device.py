@@ -3,6 +3,9 @@
 An event is recorded wherever the innermost phase changes, so the time from one event to the next
 belongs to one phase, and nested phases need no subtraction. Events are read once they are done.
 
+An event between an asynchronous collective's launch and the next kernel can keep the two from
+overlapping. None is recorded there, and a step that would have needed one keeps only its length.
+
 This calls torch's bindings directly: the wrappers in `torch.cuda` cost several times as much.
 """
 
@@ -17,7 +20,7 @@ import torch
 from torch import _C as bindings
 
 from otelprof import _attributes as names
-from otelprof._guard import guard
+from otelprof._guard import guard, raised_by_signal
 from otelprof._patching import Patches
 from otelprof._record import annotations
 from otelprof._record.current import current
@@ -33,6 +36,7 @@ _MAX_UNREAD_EVENTS = 8 * MAX_EVENTS_IN_STEP
 _READ_TOGETHER, _READ_EVERY_S = 16, 0.25
 _MEMORY_EVERY_S = 1.0
 _DEFAULT_STREAM = 0
+_COMPUTING = ("forward", "backward", "optimizer")
 
 # An event, and the phase that runs from it to the next.
 _Mark = tuple[Any, str | None]
@@ -46,7 +50,7 @@ class _Step(NamedTuple):
     began: Any
 
 
-def _used_devices() -> list[int]:
+def used_devices() -> list[int]:
     """Those with a context. Touching any other would make one, which takes hundreds of MB."""
     if not torch.cuda.is_initialized():
         return []
@@ -54,8 +58,23 @@ def _used_devices() -> list[int]:
     return [device for device in devices if torch._C._cuda_hasPrimaryContext(device)]
 
 
+def main_device() -> int | None:
+    """The current device if the job uses it, else the first that it does."""
+    if not (devices := used_devices()):
+        return None
+    chosen: int = torch.cuda.current_device()
+    return chosen if chosen in devices else devices[0]
+
+
+def is_capturing() -> bool:
+    if clock.captures:
+        return True
+    on_used = (index := main_device()) is not None and index == torch.cuda.current_device()
+    return on_used and bool(bindings._cuda_isCurrentStreamCapturing())
+
+
 def _sample_memory() -> None:
-    for device in _used_devices():
+    for device in used_devices():
         stats = torch.cuda.memory_stats_as_nested_dict(device)
         if "allocated_bytes" in stats:
             allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
@@ -86,6 +105,9 @@ class DeviceClock:
         # A phase of this step has shown which stream the job computes on.
         self._stream_shown = False
         self._open: list[str] = []
+        # The id of an asynchronous collective that no kernel is known to follow yet, or 0, and
+        # how many of the open phases are older than it.
+        self._launch = self._open_before_launch = 0
         # A step's last event is the next one's first, so it is pooled with the next.
         self._marks: list[_Mark] = []
         # The event with which the step began, if that is known, and whose step it is.
@@ -119,12 +141,22 @@ class DeviceClock:
             self._fail(error)
         return self.running
 
+    def launched(self, work: object) -> None:
+        self._launch, self._open_before_launch = id(work), len(self._open)
+
+    def awaits(self, work: object) -> None:
+        """Nothing that is launched from here on could overlap it."""
+        if self._launch == id(work):
+            self._launch = 0
+
     @uncompiled
     def leave(self) -> None:
         if not self._open:
             return
         try:
-            self._open.pop()
+            if self._open.pop() in _COMPUTING and len(self._open) >= self._open_before_launch:
+                self._launch = 0
+            self._open_before_launch = min(self._open_before_launch, len(self._open))
             if self.captures or (self._stream_handle != _DEFAULT_STREAM and self._capturing()):
                 self._whole = False
             else:
@@ -143,7 +175,7 @@ class DeviceClock:
             self._pool += [event for event, _ in marks[1:earlier]]
             del marks[:earlier]
             self._began, self._journal, self._whole = None, current.journal, True
-            if not self._capturing():
+            if not (self._launch or self._capturing()):
                 self._began = self._mark_boundary()
                 self._read_finished()
         except Exception as error:
@@ -151,11 +183,16 @@ class DeviceClock:
 
     def end_step(self, number: int, lap: int) -> None:
         try:
+            # Only a signal's exception, or a step that ends inside a phase, leaves one open.
+            self._open.clear()
+            self._open_before_launch = 0
             if not self.running:
                 self.look_for_device()
                 self.begin_step()
-            elif self._capturing():
+            elif self._launch or self._capturing():
                 self._marks, self._began, self._whole = [], None, False
+                if not self._capturing():
+                    self._read_if_due()
             else:
                 self._close_marks(number, lap)
                 self._read_if_due()
@@ -167,10 +204,9 @@ class DeviceClock:
             self._read_finished()
 
     def look_for_device(self) -> None:
-        if not self._failed and (devices := _used_devices()):
-            chosen = torch.cuda.current_device()
-            self._device = chosen if chosen in devices else devices[0]
-            current.timed_devices[:], self.running = devices, True
+        if not self._failed and (index := main_device()) is not None:
+            self._device = index
+            current.timed_devices[:], self.running = used_devices(), True
 
     def _follow_current_stream(self) -> None:
         self._stream = torch.cuda.current_stream(self._device)
@@ -184,7 +220,7 @@ class DeviceClock:
         return on_ours and bool(bindings._cuda_isCurrentStreamCapturing())
 
     def _mark(self) -> None:
-        if len(self._marks) >= MAX_EVENTS_IN_STEP:
+        if self._launch or len(self._marks) >= MAX_EVENTS_IN_STEP:
             self._whole = False
             return
         event = self._pool.pop() if self._pool else bindings._CudaEventBase(enable_timing=True)
@@ -247,7 +283,8 @@ class DeviceClock:
 
     def _fail(self, error: Exception) -> None:
         self.reset()
-        self._failed = True
+        # After a signal's exception, the next step looks for the device again.
+        self._failed = not raised_by_signal(error)
         with guard("timing phases on the device"):
             raise error
 

@@ -39,10 +39,9 @@ def _phase_of(name: str) -> Phase | None:
 def _end_with_step() -> None:
     """When an optimizer's hook ends the step, it ends this phase too."""
     for scope, (phase, entry, owner) in reversed(_open.copy().items()):
-        if owner == thread.ident and thread.inside == "optimizer":
+        if owner == thread.ident:
             del _open[scope]
             phase.end(entry)
-            return
 
 
 def _ending(leave: Callable[..., Any]) -> Callable[..., Any]:

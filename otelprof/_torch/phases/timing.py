@@ -46,7 +46,7 @@ class Phase:
         self._begin_tag, self._end_tag = self._range.begin_tag, self._range.end_tag
 
     @uncompiled
-    def begin(self, attributes: Attributes = (), lane: int = 0) -> Entry:
+    def begin(self, attributes: Attributes = (), lane: int = 0, on_device: bool = True) -> Entry:
         journal = current.journal
         if attributes or lane or tasks_with_lanes or journal is None or not self._begin_tag:
             self._range.begin(attributes, lane)
@@ -57,7 +57,8 @@ class Phase:
             except Exception as trouble:
                 pass_on_if_signalled(trouble)
                 self._range.begin()
-        entry = thread.inside, clock.running and holds_up_the_step() and clock.enter(self.phase)
+        on_device = on_device and clock.running and holds_up_the_step() and clock.enter(self.phase)
+        entry = thread.inside, on_device
         # Last, because a signal's exception can come out of any call.
         thread.inside = self.phase
         return entry
@@ -92,13 +93,13 @@ class Phase:
             # Python 3.10 can raise a signal's exception as this call returns.
             entry = begun or self.begin()
             result = function(*args, **kwargs)
+            self.end(entry)
         except BaseException as error:
             self.end(entry, error)
             raise
         finally:
             # If a signal's exception cut `end` short, no later phase would count as outermost.
             thread.inside = entry[0]
-        self.end(entry)
         return result
 
 

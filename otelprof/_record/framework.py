@@ -1,0 +1,57 @@
+"""What a window needs of a framework's profiler."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+class Framework:
+    """If a call raises, that window ships from the journal alone."""
+
+    # It records, and can be stopped, only on the thread that started it.
+    bound_to_thread = False
+    # The user chose this profiler, so its windows trace kernels on any schedule.
+    chosen_by_user = True
+
+    def has_gpu(self) -> bool:
+        return False
+
+    def kernel_hazard(self) -> str | None:
+        """Why tracing kernels would harm this job."""
+        return None
+
+    def prepare(self, kernels: bool) -> bool:
+        """False if it has nothing to record without `kernels`."""
+        return True
+
+    def start(self) -> None: ...
+
+    def added_bytes(self) -> int:
+        """An estimate of what the window will take of the job's memory, at its stop."""
+        return 0
+
+    def can_stop(self) -> bool:
+        """Whether it is safe to stop at the point where the calling thread stands."""
+        return True
+
+    def stop(self) -> None: ...
+
+    def abandon(self) -> Callable[[], None]:
+        """Give the window up, in any state and on any thread. Its own thread calls the result."""
+        return lambda: None
+
+    def forget(self) -> None:
+        """Stop recording in a forked child, which must not touch the profiler's locks."""
+
+    def hand_to_user(self) -> None:
+        """Run the user's own handler for a stopped window. Its exceptions reach the user."""
+
+    def save(self, path: Path) -> None:
+        """Write the stopped window to `path`, in a format that `read_profile` knows."""
+
+    def enter_step(self, number: int) -> Any:
+        """Begin a step's marker, and return a handle for `leave`."""
+
+    def enter(self, name: str, /) -> Any: ...
+
+    def leave(self, handle: Any) -> None: ...
