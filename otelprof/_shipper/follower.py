@@ -27,6 +27,8 @@ from otelprof._spool.documents import Manifest, Status, read_manifest, write_doc
 from otelprof._spool.records import Memory
 
 _CHECKPOINT_EVERY_S = 5.0
+# Requests take several times the room of the journal that they are made from.
+_READ_AHEAD_BYTES = 4 << 20
 
 
 def claim(spool: Path, hub: MetricsHub | None = None, exemplars: bool = True) -> "Follower | None":
@@ -73,7 +75,7 @@ class Follower:
         self._committed_segment = checkpoint.position.segment
         self._committed_steps = state.steps_ended
         self._committed_at = self._heard_at = time.monotonic()
-        self._seen_alive = False
+        self._seen_alive = self._owes_checkpoint = False
         self._written: Status | None = None
         self._step: tuple[int | None, float] = (None, 0.0)
         self.outbox.keeps_refused = not self.job_alive
@@ -97,7 +99,7 @@ class Follower:
     def backed_up(self) -> bool:
         """An ended job needs no room, so its journal can wait unread, and nothing is evicted."""
         waits = not (self.job_alive or self.outbox.discards)
-        return waits and self.outbox.size > self._policy.max_spool_bytes // 4
+        return waits and (self.outbox.size > _READ_AHEAD_BYTES or self.outbox.in_memory > 0)
 
     @property
     def books(self) -> Books:
@@ -126,9 +128,10 @@ class Follower:
         self.job_alive = locks.is_held(self.spool / folder.JOB_LOCK)
         # With the job gone, there is nobody to tell of a loss.
         self.outbox.keeps_refused = not self.job_alive
-        if self.exhausted or self.gone or self.backed_up:
-            if self.measurements.wants_checkpoint:
-                self._commit()
+        waits = self.exhausted or self.gone or self.backed_up
+        if self._owes_checkpoint or (waits and self.measurements.wants_checkpoint):
+            self._commit()
+        if waits:
             return False
         state = self._state
         records = [] if state.stopped else self._reader.read(job_ended=not self.job_alive)
@@ -222,6 +225,8 @@ class Follower:
     def release(self, remove: bool = False) -> None:
         self.outbox.close()
         gone = self.gone
+        if not (gone or remove):
+            self.outbox.store_again()
         self.measurements.release(spool_deleted=gone)
         if remove and not gone:
             folder.remove_spool(self.spool)
@@ -264,6 +269,11 @@ class Follower:
         if self.gone or self.outbox.discards:
             spent.clear()
             self.measurements.publish()
+            return
+        # An ended job needs no room, so what a request was made from stays while it is unstored.
+        self._owes_checkpoint = not self.job_alive and self.outbox.in_memory > 0
+        if self._owes_checkpoint:
+            self.outbox.publish()
             return
         checkpoint.next_request = self.outbox.next_request
         save_checkpoint(self.spool, checkpoint)

@@ -85,6 +85,13 @@ class Outbox:
             return sum(entry.size for entry in self._entries)
 
     @property
+    def in_memory(self) -> int:
+        """The bytes that the disk had no room for."""
+        with self.lock:
+            entries = (*self._entries, *self._staged)
+            return sum(entry.size for entry in entries if entry.body is not None)
+
+    @property
     def kept_spans(self) -> int:
         return sum(entry.spans for entry in self._kept)
 
@@ -176,13 +183,19 @@ class Outbox:
         with self.lock:
             self._closed = True
 
+    def store_again(self) -> None:
+        """Move to the disk what there is room for now."""
+        with self.lock:
+            for entry in self._entries:
+                if entry.body is not None:
+                    self._store(entry, entry.body)
+
     def _save_ledger(self) -> None:
         with contextlib.suppress(OSError):
             write_document(self._spool / folder.LEDGER, self.ledger)
 
     def _too_large(self, max_bytes: float) -> bool:
-        in_memory = sum(entry.size for entry in self._entries if entry.body is not None)
-        return self.size > max_bytes or in_memory > _MAX_MEMORY_BYTES
+        return self.size > max_bytes or self.in_memory > _MAX_MEMORY_BYTES
 
     def _thin(self, batch: list[Entry]) -> None:
         thinned = thin(self._load(entry) or Request(b"", 0) for entry in batch)

@@ -71,6 +71,18 @@ def test_a_shipper_that_is_killed_on_a_full_disk_leaves_the_counts_right(jobs, o
     assert reported(job, "sent") == len(distinct(faulty.spans())) and counted_steps(faulty) == 60
 
 
+def test_send_on_a_full_disk_loses_nothing_when_it_fails(jobs, absent, receiver):
+    python, job = sys.executable, jobs.write(STEADY)
+    send = f'{python} -m otelprof send "$OTELPROF_SPOOL_DIR"/otelprof-spool-* --retry-timeout-s 0'
+    script = f"""
+        {python} {job} 40 1000 0; cat /dev/zero >"$OTELPROF_SPOOL_DIR/filler"
+        {send} --endpoint {absent}/v1/traces; {send} --endpoint {absent}/v1/traces
+        exec {send} --endpoint {receiver.http_endpoint}"""
+    on_small_disk(jobs, "size=3m", script.strip(), **UNSHIPPED).finish()
+    assert sum(request.spans for request in receiver.requests) == recorded(40, 1000)
+    assert counted_steps(receiver) == 40
+
+
 def test_a_disk_that_fills_costs_counted_spans_and_then_recovers(jobs, shipped, receiver):
     # The steps after the fault fit in one segment. More could outrun the shipper and fill the disk.
     job = on_small_disk(jobs, "size=3m", "true", 200, 500, 0.01, 0, 150)
