@@ -11,11 +11,11 @@ from pathlib import Path
 
 from benchmarks.results import Result, show
 from benchmarks.surroundings import surroundings
-from otelprof._analyse.verdict import reach_verdict
+from otelprof._otlp.decode import scopes_of
+from otelprof._otlp.otlp_json import to_json
 from otelprof._report.load import load_runs
-from otelprof._ship.decode import scopes_of
-from otelprof._ship.otlp_json import to_json
 from otelprof._spool.survey import spools_in
+from otelprof._verdict.verdict import reach_verdict
 
 STALL_TIMEOUT_S = 4
 # For each fault, the phases that would be right. `None` stands for any.

@@ -14,17 +14,17 @@ import psutil
 from msgspec.structs import replace
 
 from benchmarks.results import Result, show
-from otelprof._analyse.summary import StepSummary
-from otelprof._destination import resolve_destination
-from otelprof._map.fragments import map_timeline
-from otelprof._map.steps import split_into_steps
-from otelprof._model import Timeline
+from otelprof._core.destination import resolve_destination
+from otelprof._core.model import Timeline
+from otelprof._core.settings import Settings
+from otelprof._metrics.export import MetricsHub
+from otelprof._otlp.receiver import Receiver
 from otelprof._read.profiles import read_profile
-from otelprof._settings import Settings
-from otelprof._ship.encode import encode_requests
-from otelprof._ship.metrics import MetricsHub
-from otelprof._ship.receiver import Receiver
 from otelprof._spool.books import Books
+from otelprof._traces.encode import encode_requests
+from otelprof._traces.fragments import map_timeline
+from otelprof._traces.steps import split_into_steps
+from otelprof._verdict.summary import StepSummary
 from tests.support import backends, replay
 from tests.support.receiver import RecordingReceiver
 from tests.support.shared import TRACES

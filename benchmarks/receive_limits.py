@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from otelprof._map.wire import delimited
-from otelprof._ship import receiver_limits as limits
-from otelprof._ship.quiet_grpc import grpc
+from otelprof._otlp import receiver_limits as limits
+from otelprof._otlp.quiet_grpc import grpc
+from otelprof._traces.wire import delimited
 
 _EXPORT = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
 

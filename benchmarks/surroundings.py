@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-from otelprof._ship.decode import count_spans
-from otelprof._ship.receiver import Receiver
+from otelprof._otlp.decode import count_spans
+from otelprof._otlp.receiver import Receiver
 
 
 class Surroundings:

@@ -1,14 +1,14 @@
 """A bridge from ML profilers to OpenTelemetry."""
 
-from otelprof._imports import libraries_first as _libraries_first
+from otelprof._core.imports import libraries_first as _libraries_first
 
 with _libraries_first():
-    from otelprof._profile import profile
+    from otelprof._core.version import __version__ as __version__
+    from otelprof._hooks.profile import profile
     from otelprof._record.ranges import mark
     from otelprof._record.ranges import range as range
     from otelprof._record.schedule import ProfilerAction, schedule
     from otelprof._record.steps import step_range
-    from otelprof._version import __version__ as __version__
 
 # Without `range`, so that `from otelprof import *` leaves the built-in alone.
 __all__ = ["ProfilerAction", "mark", "profile", "schedule", "step_range"]

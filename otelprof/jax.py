@@ -5,11 +5,11 @@ from typing import Any
 import jax.profiler
 from jax.profiler import start_server, stop_server
 
-from otelprof._jax.annotations import StepTraceAnnotation, TraceAnnotation, annotate_function
-from otelprof._jax.debug import debug_callback, debug_print
-from otelprof._jax.memory import device_memory_profile, save_device_memory_profile
-from otelprof._jax.profiler import profile
-from otelprof._jax.traces import start_trace, stop_trace, trace
+from otelprof._hooks.jax.annotations import StepTraceAnnotation, TraceAnnotation, annotate_function
+from otelprof._hooks.jax.debug import debug_callback, debug_print
+from otelprof._hooks.jax.memory import device_memory_profile, save_device_memory_profile
+from otelprof._hooks.jax.profiler import profile
+from otelprof._hooks.jax.traces import start_trace, stop_trace, trace
 from otelprof._record.schedule import schedule
 
 __all__ = [

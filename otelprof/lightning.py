@@ -1,5 +1,5 @@
 """Profiles a Lightning job: `Trainer(callbacks=[OtelprofCallback()])`."""
 
-from otelprof._run.lightning_callback import OtelprofCallback
+from otelprof._hooks.trainers.lightning import OtelprofCallback
 
 __all__ = ["OtelprofCallback"]

@@ -3,7 +3,7 @@
 Calls also go on to real NVTX where there is one. In code under `torch.compile` they do nothing.
 """
 
-from otelprof._nvtx.calls import (
+from otelprof._hooks.nvtx.calls import (
     mark,
     markA,
     range_end,
@@ -15,7 +15,7 @@ from otelprof._nvtx.calls import (
     rangePushA,
     rangeStartA,
 )
-from otelprof._nvtx.calls import range as range
+from otelprof._hooks.nvtx.calls import range as range
 
 # Without `range`, so that `from otelprof.nvtx import *` leaves the built-in alone.
 __all__ = [

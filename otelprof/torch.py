@@ -10,10 +10,10 @@ from torch.profiler import (
     tensorboard_trace_handler,
 )
 
+from otelprof._hooks.torch.handler import otlp_trace_handler
+from otelprof._hooks.torch.profiler import profile
+from otelprof._hooks.torch.scatter_gather import gather, scatter, scatter_kwargs
 from otelprof._record.schedule import ProfilerAction, schedule
-from otelprof._torch.handler import otlp_trace_handler
-from otelprof._torch.profiler import profile
-from otelprof._torch.scatter_gather import gather, scatter, scatter_kwargs
 
 __all__ = [
     "ProfilerAction",

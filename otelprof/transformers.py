@@ -1,5 +1,5 @@
 """Profiles a Hugging Face job: `Trainer(..., callbacks=[OtelprofCallback()])`."""
 
-from otelprof._run.transformers_callback import OtelprofCallback
+from otelprof._hooks.trainers.transformers import OtelprofCallback
 
 __all__ = ["OtelprofCallback"]

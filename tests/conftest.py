@@ -33,7 +33,7 @@ def _isolated(monkeypatch, tmp_path_factory):
         if name.startswith(("OTEL", "TRACEPARENT", *_LAUNCHERS)):
             monkeypatch.delenv(name)
     monkeypatch.setenv("OTELPROF_SPOOL_DIR", str(tmp_path_factory.mktemp("spool")))
-    monkeypatch.setattr("otelprof._guard._said", set())
+    monkeypatch.setattr("otelprof._core.guard._said", set())
 
 
 def pytest_runtest_setup(item):

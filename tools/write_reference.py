@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from otelprof import _attributes
-from otelprof._settings import DEFINITIONS
-from otelprof._ship import metric_names
+from otelprof._core import attributes
+from otelprof._core.settings import DEFINITIONS
+from otelprof._metrics import definitions
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 
@@ -24,14 +24,16 @@ def _page(title: str, source: str, opening: str, rows: Iterable[tuple[str, ...]]
 def _attribute_page() -> str:
     rows = [
         (_code(item.name.replace("{}", "<name>")), item.on, item.meaning)
-        for item in _attributes.REFERENCE
+        for item in attributes.REFERENCE
     ]
     opening = (
         "The resource also has `service.*`, `host.*`, `process.*` and `k8s.*`, and its\n"
         "`service.instance.id` differs by rank. Your own attributes keep their names. Non-finite\n"
         "floats are sent as strings."
     )
-    return _page("Attributes", "_attributes.py", opening, [("Attribute", "On", "Meaning"), *rows])
+    return _page(
+        "Attributes", "_core/attributes.py", opening, [("Attribute", "On", "Meaning"), *rows]
+    )
 
 
 def _metric_page() -> str:
@@ -43,7 +45,7 @@ def _metric_page() -> str:
             _code(*item.attributes),
             item.meaning,
         )
-        for item in metric_names.REFERENCE
+        for item in definitions.REFERENCE
     ]
     opening = (
         "Every step feeds these, in a window or not. They are exported every\n"
@@ -56,11 +58,11 @@ def _metric_page() -> str:
         "run's next attempt delivers it. A delta whose answer was lost is sent again unchanged,\n"
         "with the same timestamps.\n\n"
         "Every data point has "
-        f"{_code(*metric_names.COMMON_ATTRIBUTES)}.\n"
+        f"{_code(*definitions.COMMON_ATTRIBUTES)}.\n"
         "Counters in a range's name become `#`, and the number of names is bounded."
     )
     head = ("Metric", "In Prometheus", "Kind", "Also by", "Meaning")
-    return _page("Metrics", "_ship/metric_names.py", opening, [head, *rows])
+    return _page("Metrics", "_metrics/definitions.py", opening, [head, *rows])
 
 
 def _settings_page() -> str:
@@ -74,7 +76,9 @@ def _settings_page() -> str:
         "A bad value raises when the profiler is made. The standard `OTEL_*` variables are in\n"
         "[Delivery](delivery.md); `OTEL_RESOURCE_ATTRIBUTES` and `OTEL_*_LIMIT` hold too."
     )
-    return _page("Settings", "_settings.py", opening, [("Setting", "Default", "Meaning"), *rows])
+    return _page(
+        "Settings", "_core/settings.py", opening, [("Setting", "Default", "Meaning"), *rows]
+    )
 
 
 def pages() -> dict[Path, str]:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
-from otelprof._cli.send_output import plain
-from otelprof._errors import InputError, UsageError
-from otelprof._settings import parse_ranks, resolve_settings
+from otelprof._cli.send.output import plain
+from otelprof._core.errors import InputError, UsageError
+from otelprof._core.settings import parse_ranks, resolve_settings
 from otelprof._spool import folder
 from otelprof._spool.capture import (
     DEFAULT_STEPS,

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from otelprof._cli.options import given
-from otelprof._destination import resolve_destination
-from otelprof._settings import Settings, resolve_settings
+from otelprof._core.destination import resolve_destination
+from otelprof._core.settings import Settings, resolve_settings
 
 
 def delivery_settings(flags: Mapping[str, object]) -> Settings:

@@ -1,6 +1,6 @@
 """The `otelprof` command. Exit 0 when all was delivered, 1 when not, 2 for bad usage or input."""
 
-from otelprof._imports import libraries_first
+from otelprof._core.imports import libraries_first
 
 with libraries_first():
     import importlib
@@ -10,10 +10,20 @@ with libraries_first():
 
     import click
 
-    from otelprof._errors import InputError, UsageError
-    from otelprof._version import __version__
+    from otelprof._core.errors import InputError, UsageError
+    from otelprof._core.version import __version__
 
-COMMANDS = ("demo", "run", "send", "watch", "receive", "report", "capture", "doctor")
+# Each command, and the module in this package that defines it.
+COMMANDS = {
+    "demo": "demo.command",
+    "run": "run",
+    "send": "send.command",
+    "watch": "watch",
+    "receive": "receive",
+    "report": "report",
+    "capture": "capture",
+    "doctor": "doctor.command",
+}
 
 
 class _LazyGroup(click.Group):
@@ -25,7 +35,8 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"otelprof._cli.{cmd_name}").command
+        module = importlib.import_module(f"otelprof._cli.{COMMANDS[cmd_name]}")
+        command: click.Command = module.command
         return command
 
 

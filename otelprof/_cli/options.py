@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from otelprof._settings import DEFINITIONS, is_switch, variable_of
+from otelprof._core.settings import DEFINITIONS, is_switch, variable_of
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import click
 
-from otelprof._destination.endpoint import GRPC_PORT, HTTP_PORT
-from otelprof._errors import UsageError
-from otelprof._ship.decode import count_spans
-from otelprof._ship.otlp_json import JsonLinesFile
-from otelprof._ship.receiver import Receiver
-from otelprof._ship.receiver_limits import Refusal
+from otelprof._core.destination.endpoint import GRPC_PORT, HTTP_PORT
+from otelprof._core.errors import UsageError
+from otelprof._otlp.decode import count_spans
+from otelprof._otlp.otlp_json import JsonLinesFile
+from otelprof._otlp.receiver import Receiver
+from otelprof._otlp.receiver_limits import Refusal
 
 _PORT = click.IntRange(0, 65535)
 

@@ -9,20 +9,20 @@ from pathlib import Path
 import click
 import msgspec
 
-from otelprof._analyse.finding import listed
-from otelprof._analyse.run import Run
 from otelprof._cli.options import is_same_file
-from otelprof._cli.send_output import Terminal
-from otelprof._errors import InputError, UsageError
+from otelprof._cli.send.output import Terminal
+from otelprof._core.errors import InputError, UsageError
+from otelprof._core.settings import parse_ranks
 from otelprof._read.discover import holds_profile
 from otelprof._read.names import clean_text
-from otelprof._read.otlp_documents import holds_otlp
+from otelprof._read.otlp.documents import holds_otlp
 from otelprof._report.document import DEFAULT_TOLERANCE, Judged, judge, report_of
 from otelprof._report.excerpts import Excerpts
 from otelprof._report.html import check_target, write_page
 from otelprof._report.load import Loaded, load_runs
 from otelprof._report.text import open_console, print_run
-from otelprof._settings import parse_ranks
+from otelprof._verdict.finding import listed
+from otelprof._verdict.run import Run
 
 
 @click.command("report")

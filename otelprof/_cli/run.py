@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import click
 
 from otelprof._cli.options import given, setting_options
+from otelprof._core.settings import DEFINITIONS, sdk_disabled
+from otelprof._hooks.launch.job import Job, Orders
+from otelprof._hooks.launch.script import hide_our_frames, prepare_module, prepare_script
 from otelprof._record.schedule import backoff_schedule, schedule
-from otelprof._run.job import Job, Orders
-from otelprof._run.script import hide_our_frames, prepare_module, prepare_script
-from otelprof._settings import DEFINITIONS, sdk_disabled
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 

@@ -10,10 +10,10 @@ import click
 
 from otelprof._cli.delivery_flags import delivery_settings, why_discarded
 from otelprof._cli.options import DELIVERY, setting_options
-from otelprof._errors import UsageError
-from otelprof._guard import log
-from otelprof._shipper.health import PATH, serve_health
-from otelprof._shipper.watcher import Watcher
+from otelprof._core.errors import UsageError
+from otelprof._core.guard import log
+from otelprof._ship.health import PATH, serve_health
+from otelprof._ship.watcher import Watcher
 
 
 @click.command("watch")

@@ -1,1 +1,1 @@
-"""One module a format, each giving the same timeline model."""
+"""A folder or a file for each foreign format, each giving the same timeline model."""

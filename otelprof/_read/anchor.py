@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from otelprof._model import Mark, Timeline
+from otelprof._core.model import Mark, Timeline
 
 # The year 2001. An earlier time counts from boot or from the start of the recording.
 EARLIEST_WALL_NS = 10**18

@@ -9,7 +9,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from otelprof._errors import InputError
+from otelprof._core.errors import InputError
 from otelprof._read.profiles import NSYS_REPORT_SUFFIXES, Format, Unrelated, format_of
 
 # Also those that are not read, so that such a profile is not passed over in silence.

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from otelprof._model import Scalar, Value
+from otelprof._core.model import Scalar, Value
 from otelprof._read.names import clean_text
 
 _MAX_ITEMS = 1024

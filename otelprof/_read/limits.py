@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from otelprof._errors import InputError
+from otelprof._core.errors import InputError
 
 _SAMPLES, _SAMPLE_BYTES = 16, 64 << 10
 

@@ -2,9 +2,9 @@
 
 import re
 
-from otelprof import _attributes as names
-from otelprof._model import Attributes, Value
-from otelprof._secrets import mask_passwords
+from otelprof._core import attributes as names
+from otelprof._core.model import Attributes, Value
+from otelprof._core.secrets import mask_passwords
 
 # Real kernel names approach 2,000 characters, and whole HLO instructions pass that.
 MAX_TEXT = 8192

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from otelprof import _attributes as names
-from otelprof._errors import InputError
-from otelprof._model import Attributes, Lane, Mark, Timeline
+from otelprof._core import attributes as names
+from otelprof._core.errors import InputError
+from otelprof._core.model import Attributes, Lane, Mark, Timeline
 from otelprof._read.anchor import EARLIEST_WALL_NS, anchor
 from otelprof._read.limits import VALUES, PastLimit
 from otelprof._read.protos_wire import (

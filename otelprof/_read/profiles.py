@@ -6,14 +6,21 @@ from importlib import import_module
 from pathlib import Path
 from typing import Literal
 
-from otelprof._errors import InputError
-from otelprof._model import Timeline
-from otelprof._read.event_stream import BYTE_ORDER_MARK
+from otelprof._core.errors import InputError
+from otelprof._core.model import Timeline
 from otelprof._read.limits import PROCESSES, STEPS, Allowance
 from otelprof._read.source import HEAD_BYTES, open_source
 from otelprof._read.steps import apply_step_range
+from otelprof._read.trace_events.stream import BYTE_ORDER_MARK
 
 Format = Literal["trace_events", "xplane", "nsys", "pprof"]
+# Imported when a file needs them, as protobuf is slow to load.
+_READERS: dict[Format, str] = {
+    "trace_events": "otelprof._read.trace_events.reader",
+    "xplane": "otelprof._read.xplane.reader",
+    "nsys": "otelprof._read.nsys.reader",
+    "pprof": "otelprof._read.pprof",
+}
 
 NSYS_REPORT_SUFFIXES = (".nsys-rep", ".qdrep")
 _NSYS_REPORT = b"NVIDIA Tegra Profiler Report"
@@ -44,7 +51,7 @@ def read_profile(
 ) -> list[Timeline]:
     """The timeline of each process in a profile of any format. Raises `InputError`."""
     form = format_of(path, thorough=True)
-    reader = import_module(f"otelprof._read.{form}")
+    reader = import_module(_READERS[form])
     # No other format holds the values that operators were called with.
     options = {"record_values": record_values} if form == "trace_events" else {}
     timelines: list[Timeline] = getattr(reader, f"read_{form}")(path, **options)
@@ -73,7 +80,7 @@ def format_of(path: Path, *, thorough: bool) -> Format:
     # An XPlane starts with a newline and a length, which can pass for the start of JSON.
     if b"\0" in head[:256] or b"\x12" in head[:256] or not text.startswith((b"{", b"[")):
         for form in _BINARY:
-            if import_module(f"otelprof._read.{form}").looks_like(head):
+            if import_module(_READERS[form]).looks_like(head):
                 if form == "nsys" and not thorough and not _NSYS_TABLE.search(head):
                     raise Unrelated(f"{path}: it is no Nsight Systems export")
                 return form

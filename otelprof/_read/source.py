@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from io import BufferedIOBase, BufferedReader
 from pathlib import Path
 
-from otelprof._errors import InputError
+from otelprof._core.errors import InputError
 from otelprof._read.limits import Allowance
 
 MAX_BYTES = 16 << 30

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from otelprof import _attributes as names
-from otelprof._model import Detail, Lane, Site, Slice, Step, Timeline, Value
+from otelprof._core import attributes as names
+from otelprof._core.model import Detail, Lane, Site, Slice, Step, Timeline, Value
 from otelprof._read.fields import whole
 
 _NUMBER_KEYS = (names.ARGS_PREFIX + "step", names.ARGS_PREFIX + "step_num", "step", "step_num")

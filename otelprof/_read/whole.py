@@ -4,7 +4,7 @@ import io
 from pathlib import Path
 from typing import IO
 
-from otelprof._errors import InputError
+from otelprof._core.errors import InputError
 from otelprof._read.limits import BINARY_BYTES, Allowance
 from otelprof._read.source import MAX_BYTES, Source, open_source
 

@@ -3,7 +3,7 @@
 from itertools import islice
 from pathlib import Path
 
-from otelprof._errors import InputError
+from otelprof._core.errors import InputError
 from otelprof._read.profiles import format_of
 from otelprof._read.protos_wire import split_fields
 from otelprof._read.source import Source, open_source

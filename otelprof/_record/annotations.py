@@ -4,8 +4,8 @@ from collections.abc import Callable, Sized
 from time import monotonic_ns
 from typing import TypeVar
 
-from otelprof._guard import pass_on_if_signalled
-from otelprof._model import Attributes, Kind
+from otelprof._core.guard import pass_on_if_signalled
+from otelprof._core.model import Attributes, Kind
 from otelprof._record.current import current
 from otelprof._record.ranges import Range
 from otelprof._record.tables import Lane, lane_number

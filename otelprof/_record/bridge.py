@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from otelprof._guard import guard
+from otelprof._core.guard import guard
 
 _MAX_OPEN = 10_000
 

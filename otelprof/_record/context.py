@@ -7,10 +7,10 @@ import resource
 import socket
 import sys
 
-from otelprof._guard import ignoring
-from otelprof._identity import configured_resource
+from otelprof._core.guard import ignoring
+from otelprof._core.identity import configured_resource
+from otelprof._core.settings import Settings
 from otelprof._record.values import text
-from otelprof._settings import Settings
 from otelprof._spool.records import Memory
 
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{2}(-.*)?")

@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from otelprof._record import journal as journals
 from otelprof._record.compiling import quickest_compiling
-from otelprof._record.journal import Journal
 from otelprof._record.tasks import quickest_running_loop
+from otelprof._spool import writer as journals
+from otelprof._spool.writer import Journal
 
 if TYPE_CHECKING:
     from otelprof._record.bridge import Bridge

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
-from otelprof._frames import uncounted
+from otelprof._core.frames import uncounted
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

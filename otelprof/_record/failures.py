@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Iterator
 from types import TracebackType
 
-from otelprof._guard import ignoring
+from otelprof._core.guard import ignoring
+from otelprof._core.secrets import mask_passwords
 from otelprof._record.values import MAX_TEXT_CHARS, text
-from otelprof._secrets import mask_passwords
 from otelprof._spool.records import Failure
 
 _STACK_FRAMES = 20

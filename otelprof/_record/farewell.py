@@ -3,9 +3,9 @@
 import shlex
 from pathlib import Path
 
-from otelprof._destination import Destination
-from otelprof._guard import log, warn
-from otelprof._settings import Settings
+from otelprof._core.destination import Destination
+from otelprof._core.guard import log, warn
+from otelprof._core.settings import Settings
 from otelprof._spool import folder
 from otelprof._spool.documents import Status
 

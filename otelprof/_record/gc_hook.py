@@ -13,9 +13,9 @@ from time import monotonic_ns
 from typing import Any
 
 from otelprof._record.current import current
-from otelprof._record.journal import lock
 from otelprof._record.tables import thread_lane
 from otelprof._spool.records import Interval, Label
+from otelprof._spool.writer import lock
 
 # Most collections take microseconds, and recording those would cost as much as they do.
 _WORTH_RECORDING_NS = 100_000

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from otelprof._guard import warn_once
-from otelprof._identity import Identity
+from otelprof._core.guard import warn_once
+from otelprof._core.identity import Identity
+from otelprof._core.settings import Settings
+from otelprof._core.threads import call_within
 from otelprof._record.launchers import Launch, detect_launch
 from otelprof._record.values import text
-from otelprof._settings import Settings
 from otelprof._spool.records import Identified
-from otelprof._threads import call_within
 
 _AGREE_TIMEOUT_S = 2.0
 _KEY = "otelprof/launch"

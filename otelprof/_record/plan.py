@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from otelprof._guard import pass_on_if_signalled, warn, warn_once
+from otelprof._core.guard import pass_on_if_signalled, warn, warn_once
+from otelprof._core.settings import Settings
 from otelprof._record.schedule import (
     NONE,
     RECORD,
@@ -14,7 +15,6 @@ from otelprof._record.schedule import (
     as_action,
     backoff_schedule,
 )
-from otelprof._settings import Settings
 from otelprof._spool.documents import Capture
 
 _CAPTURE_WARMUP = 1

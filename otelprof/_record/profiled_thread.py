@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from otelprof._threads import get_ident, is_main_thread, listed_thread, new_lock, start_hidden
+from otelprof._core.threads import get_ident, is_main_thread, listed_thread, new_lock, start_hidden
 
 _POLL_S = 0.02
 _POLL_EVENTS = 256

@@ -6,8 +6,8 @@ from time import monotonic_ns
 from types import TracebackType
 from typing import Any, TypeVar
 
-from otelprof._guard import guard, raised_by_signal, warn_once
-from otelprof._model import Attributes, Kind
+from otelprof._core.guard import guard, raised_by_signal, warn_once
+from otelprof._core.model import Attributes, Kind
 from otelprof._record import tables
 from otelprof._record.compiling import compiling
 from otelprof._record.current import current

@@ -11,18 +11,18 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from otelprof._destination import Destination
-from otelprof._guard import guard, ignoring, pass_on_if_signalled, warn, warn_once
-from otelprof._limits import read_limits
+from otelprof._core.destination import Destination
+from otelprof._core.guard import guard, ignoring, pass_on_if_signalled, warn, warn_once
+from otelprof._core.limits import read_limits
+from otelprof._core.settings import Settings
+from otelprof._core.threads import get_ident, new_lock, start_hidden
 from otelprof._record import farewell, gc_hook, tables
-from otelprof._record import journal as journals
 from otelprof._record.context import process_memory, process_resource, surrounding_spans
-from otelprof._record.journal import Journal, make_room
 from otelprof._record.membership import Group, identify
 from otelprof._record.shipper_process import ShipperProcess
 from otelprof._record.values import text
-from otelprof._settings import Settings
 from otelprof._spool import folder, locks
+from otelprof._spool import writer as journals
 from otelprof._spool.documents import (
     Capture,
     Manifest,
@@ -34,7 +34,7 @@ from otelprof._spool.documents import (
 )
 from otelprof._spool.notices import NoticeReader
 from otelprof._spool.records import Began, Stacks, Stopped, WindowClosed
-from otelprof._threads import get_ident, new_lock, start_hidden
+from otelprof._spool.writer import Journal, make_room
 
 _TEND_EVERY_S = 0.5
 _WAIT_POLL_S = 0.02

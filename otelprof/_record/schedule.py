@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from otelprof._errors import UsageError
+from otelprof._core.errors import UsageError
 
 
 class ProfilerAction(enum.Enum):

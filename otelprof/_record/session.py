@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from otelprof._destination import resolve_destination
-from otelprof._errors import UsageError
-from otelprof._guard import guard, pass_on_if_signalled, warn, warn_once
+from otelprof._core.destination import resolve_destination
+from otelprof._core.errors import UsageError
+from otelprof._core.guard import guard, pass_on_if_signalled, warn, warn_once
+from otelprof._core.settings import Settings, resolve_settings, sdk_disabled
 from otelprof._record import annotations, gc_hook
 from otelprof._record.compiling import quickest_compiling
 from otelprof._record.current import current
@@ -20,7 +21,6 @@ from otelprof._record.schedule import (
     Schedule,
 )
 from otelprof._record.stepping import Stepping
-from otelprof._settings import Settings, resolve_settings, sdk_disabled
 
 
 class Surroundings(Protocol):
@@ -70,7 +70,7 @@ class Session(Stepping):
                 f"schedule={schedule!r}: expected otelprof.schedule(...) or a callable"
             )
         super().__init__(schedule, checked_settings(options), framework)
-        self._surroundings = surroundings
+        self.surroundings = surroundings
         self._windows_before = 0
         # Compiled code that calls `step` checks this, so it must not change at the start.
         current.compiling = quickest_compiling()
@@ -81,13 +81,13 @@ class Session(Stepping):
             return
         self.running = True
         self._windows_before += self._windows.count
-        self._start_afresh(open_recording(self.settings, self._surroundings.find_group))
+        self._start_afresh(open_recording(self.settings, self.surroundings.find_group))
         atexit.register(self._stop_at_exit)
         with guard("starting the profiler"):
             if self._recording is not None:
                 gc_hook.flush()  # Earlier collections are not this profiler's.
                 current.push(self._recording.journal, self)
-                self._surroundings.attach(self, self.settings.phases)
+                self.surroundings.attach(self, self.settings.phases)
             self._begin(self.step_num, time.monotonic_ns())
 
     def stop(self, error: BaseException | None = None) -> None:
@@ -118,7 +118,7 @@ class Session(Stepping):
             if recording is not None:
                 current.pop(recording.journal)
                 with guard("removing hooks"):
-                    self._surroundings.detach(self)
+                    self.surroundings.detach(self)
                 with guard("waiting for delivery"):
                     recording.finish(deadline)
         self._raise_user_error()
@@ -130,7 +130,7 @@ class Session(Stepping):
     def _look_again(self) -> None:
         if self._recording is not None:
             self._recording.settle_identity()
-            self._surroundings.attach(self, self.settings.phases)
+            self.surroundings.attach(self, self.settings.phases)
 
     def _explain_silence(self) -> None:
         if self._plan.schedule is None or self._recording is None:

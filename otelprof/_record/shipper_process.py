@@ -10,9 +10,9 @@ import sysconfig
 import time
 from pathlib import Path
 
-from otelprof._guard import ignoring, pass_on_if_signalled, warn_once
-from otelprof._imports import PACKAGE_HOME, script_folder
-from otelprof._settings import Settings
+from otelprof._core.guard import ignoring, pass_on_if_signalled, warn_once
+from otelprof._core.imports import PACKAGE_HOME, script_folder
+from otelprof._core.settings import Settings
 from otelprof._spool import folder
 
 # The shipper's parent ends at once, so that the job has no child for `os.wait()` to wait for.
@@ -26,7 +26,7 @@ if not os.fork():
 """
 _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[2:]; "
-    "from otelprof._shipper.process import main; main(sys.argv[1])"
+    "from otelprof._ship.process import main; main(sys.argv[1])"
 )
 _NO_DEVICES = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "")
 _FREE_RESTARTS = 5

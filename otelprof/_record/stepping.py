@@ -8,8 +8,10 @@ from time import monotonic_ns
 
 from msgspec.structs import replace
 
-from otelprof import _attributes as names
-from otelprof._guard import guard, pass_on_if_signalled, warn, warn_once
+from otelprof._core import attributes as names
+from otelprof._core.guard import guard, pass_on_if_signalled, warn, warn_once
+from otelprof._core.settings import Settings
+from otelprof._core.threads import new_reentrant_lock
 from otelprof._record import gc_hook
 from otelprof._record.annotations import break_callbacks, step_callbacks
 from otelprof._record.current import current
@@ -29,7 +31,6 @@ from otelprof._record.schedule import (
 from otelprof._record.tables import lane_number, thread_lane
 from otelprof._record.values import whole_number
 from otelprof._record.window import Windows
-from otelprof._settings import Settings
 from otelprof._spool.records import (
     HEAD_BYTES,
     NEXT_STEP,
@@ -40,7 +41,6 @@ from otelprof._spool.records import (
     Ended,
     Note,
 )
-from otelprof._threads import new_reentrant_lock
 
 # How long steps go by short records. A full one brings the wall clock up to date.
 _SHORT_RECORDS_NS = 5 * 10**9

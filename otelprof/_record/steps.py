@@ -4,7 +4,7 @@ import contextlib
 from contextlib import AbstractContextManager
 from types import TracebackType
 
-from otelprof._guard import warn_once
+from otelprof._core.guard import warn_once
 from otelprof._record.compiling import compiling
 from otelprof._record.current import current
 from otelprof._record.session import Session

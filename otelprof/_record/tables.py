@@ -6,11 +6,11 @@ import threading
 import weakref
 from typing import Any
 
-from otelprof._record.journal import Journal, lock
+from otelprof._core.threads import get_ident, listed_thread
 from otelprof._record.tasks import running_task
 from otelprof._record.values import text
 from otelprof._spool.records import Defined, Label, Thread
-from otelprof._threads import get_ident, listed_thread
+from otelprof._spool.writer import Journal, lock
 
 # Names can hold counters. Past this room, a label travels with each of its records.
 _LABEL_ROOM_BYTES = 96 << 10

@@ -8,10 +8,10 @@ import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from otelprof import _attributes as names
-from otelprof._guard import ignoring, pass_on_if_signalled
-from otelprof._model import Attributes, Scalar, Value
-from otelprof._secrets import mask_passwords
+from otelprof._core import attributes as names
+from otelprof._core.guard import ignoring, pass_on_if_signalled
+from otelprof._core.model import Attributes, Scalar, Value
+from otelprof._core.secrets import mask_passwords
 
 MAX_TEXT_CHARS = 2048
 _MAX_ATTRIBUTES = 128

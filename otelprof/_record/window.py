@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from otelprof import _attributes as names
-from otelprof._guard import guard, raised_by_signal, warn, warn_once
+from otelprof._core import attributes as names
+from otelprof._core.guard import guard, raised_by_signal, warn, warn_once
+from otelprof._core.settings import Settings
 from otelprof._record.bridge import Bridge
 from otelprof._record.current import current
 from otelprof._record.framework import Framework
@@ -12,7 +13,6 @@ from otelprof._record.profiled_thread import ProfiledThread
 from otelprof._record.recording import Recording
 from otelprof._record.schedule import NONE, TRANSITIONS, Move, ProfilerAction
 from otelprof._record.values import text
-from otelprof._settings import Settings
 from otelprof._spool.records import Annotated, WindowClosed
 
 _HOW_TO_GET_KERNELS = (

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from otelprof._analyse.breakdown import RankTimes, Share
-from otelprof._analyse.costs import merge_costs
-from otelprof._analyse.finding import Finding
-from otelprof._analyse.regression import Comparison, compare_runs, find_regression
-from otelprof._analyse.run import Run
-from otelprof._analyse.verdict import Verdict, reach_verdict
 from otelprof._read.names import without_surrogates
+from otelprof._verdict.breakdown import RankTimes, Share
+from otelprof._verdict.costs import merge_costs
+from otelprof._verdict.finding import Finding
+from otelprof._verdict.regression import Comparison, compare_runs, find_regression
+from otelprof._verdict.run import Run
+from otelprof._verdict.verdict import Verdict, reach_verdict
 
 VERSION = 1
 # Without a limit from the user, a run this much slower than its baseline is a finding.

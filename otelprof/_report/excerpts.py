@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from otelprof import _attributes as names
-from otelprof._analyse.costs import shapes_of
-from otelprof._analyse.phases import phase_of
-from otelprof._analyse.run import RankStep
-from otelprof._model import Lane, Site, Slice
+from otelprof._core import attributes as names
+from otelprof._core.model import Lane, Site, Slice
+from otelprof._verdict.costs import shapes_of
+from otelprof._verdict.phases import phase_of
+from otelprof._verdict.run import RankStep
 
 MOST_IN_A_STEP = 8000
 _MOST_IN_ALL = 4_000_000

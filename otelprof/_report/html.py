@@ -10,7 +10,7 @@ from string import Template
 
 import msgspec
 
-from otelprof._errors import UsageError
+from otelprof._core.errors import UsageError
 from otelprof._report.document import Judged
 from otelprof._report.excerpts import Excerpts
 from otelprof._report.page_data import run_page

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from otelprof._analyse.evidence import grouped
-from otelprof._read.otlp_lines import Process
+from otelprof._read.otlp.lines import Process
+from otelprof._verdict.evidence import grouped
 
 
 def group_launches(processes: Sequence[Process], as_one: bool = False) -> list[list[Process]]:

@@ -8,26 +8,26 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from otelprof import _attributes as names
-from otelprof._analyse.costs import merge_costs
-from otelprof._analyse.counters import merge_counted_parts
-from otelprof._analyse.evidence import grouped
-from otelprof._analyse.measure import RankMeter
-from otelprof._analyse.run import Run
-from otelprof._analyse.runs import Outline, group_runs, outline
-from otelprof._analyse.totals import DeviceTotals
-from otelprof._errors import InputError
-from otelprof._identity import Identity
-from otelprof._map.steps import split_into_steps
-from otelprof._model import Lane, Slice, Step, Timeline
+from otelprof._core import attributes as names
+from otelprof._core.errors import InputError
+from otelprof._core.identity import Identity
+from otelprof._core.model import Lane, Slice, Step, Timeline
+from otelprof._core.totals import DeviceTotals
 from otelprof._read.discover import find_profiles
 from otelprof._read.names import clean_text
-from otelprof._read.otlp_documents import holds_otlp
-from otelprof._read.otlp_lines import OtlpLines, Process
+from otelprof._read.otlp.documents import holds_otlp
+from otelprof._read.otlp.lines import OtlpLines, Process
 from otelprof._read.profiles import read_profile
 from otelprof._report.excerpts import Excerpts
 from otelprof._report.launches import group_launches
 from otelprof._report.repeats import without_repeated_steps
+from otelprof._traces.runs import Outline, group_runs, outline
+from otelprof._traces.steps import split_into_steps
+from otelprof._verdict.costs import merge_costs
+from otelprof._verdict.counters import merge_counted_parts
+from otelprof._verdict.evidence import grouped
+from otelprof._verdict.measure import RankMeter
+from otelprof._verdict.run import Run
 
 
 class Loaded(Struct):
@@ -117,8 +117,8 @@ class _Loader:
             self._profiles.append((item, self._measure(_periods_of(timeline), item.origin.host)))
 
     def add_spool(self, path: Path) -> None:
-        from otelprof._ship.otlp_json import to_json
-        from otelprof._shipper.leftover import read_spool
+        from otelprof._otlp.otlp_json import to_json
+        from otelprof._ship.leftover import read_spool
 
         if not sum(self._lines.add(to_json(message)) for message in read_spool(path)):
             self._untimed.append(f"{path}: nothing is left in this spool")

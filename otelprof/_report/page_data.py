@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from otelprof._analyse.breakdown import main_parts, times_by
-from otelprof._analyse.compare import standings, waiting_parts
-from otelprof._analyse.evidence import grouped, peer_groups
-from otelprof._analyse.finding import Finding
-from otelprof._analyse.run import RankStep, StepKey
 from otelprof._report.document import Judged, RunReport
 from otelprof._report.excerpts import FIELDS, MOST_IN_A_STEP, Excerpts, Look
+from otelprof._verdict.breakdown import main_parts, times_by
+from otelprof._verdict.compare import standings, waiting_parts
+from otelprof._verdict.evidence import grouped, peer_groups
+from otelprof._verdict.finding import Finding
+from otelprof._verdict.run import RankStep, StepKey
 
 _MOST_CELLS = 120_000
 _MOST_SPANS = 200_000

@@ -5,8 +5,8 @@ Its steps are still the same steps, and count once.
 
 from collections.abc import Sequence
 
-from otelprof._analyse.evidence import grouped
-from otelprof._read.otlp_lines import ShippedStep
+from otelprof._read.otlp.lines import ShippedStep
+from otelprof._verdict.evidence import grouped
 
 
 def without_repeated_steps(steps: Sequence[ShippedStep]) -> list[ShippedStep]:

@@ -11,9 +11,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from otelprof._analyse.finding import count, duration
-from otelprof._analyse.regression import Comparison
 from otelprof._report.document import CostRow, Judged, RunReport
+from otelprof._verdict.finding import count, duration
+from otelprof._verdict.regression import Comparison
 
 _MOST_FINDINGS = 12
 _MOST_RANKS = 16

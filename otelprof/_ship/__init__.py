@@ -1,1 +1,1 @@
-"""Encoding, the outbox, transports and metrics."""
+"""Follows spools and decides what ships: the shipper, `otelprof watch` and `otelprof send`."""

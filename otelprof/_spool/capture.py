@@ -9,8 +9,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from otelprof._errors import InputError
-from otelprof._identity import Identity
+from otelprof._core.errors import InputError
+from otelprof._core.identity import Identity
 from otelprof._spool import folder, locks
 from otelprof._spool.documents import Capture, Status, read_manifest, read_status, write_document
 from otelprof._spool.survey import spools_in

@@ -6,9 +6,9 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct, field
 
-from otelprof._errors import InputError
-from otelprof._identity import Identity
-from otelprof._limits import Limits
+from otelprof._core.errors import InputError
+from otelprof._core.identity import Identity
+from otelprof._core.limits import Limits
 from otelprof._spool import folder
 from otelprof._spool.books import Books
 

@@ -9,8 +9,8 @@ import threading
 from collections.abc import Iterable
 from pathlib import Path
 
-from otelprof._errors import InputError
-from otelprof._settings import Settings
+from otelprof._core.errors import InputError
+from otelprof._core.settings import Settings
 
 MANIFEST = "spool.json"
 STATUS = "status.json"

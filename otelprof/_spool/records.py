@@ -17,8 +17,8 @@ import zlib
 import msgspec
 from msgspec import Struct
 
-from otelprof._identity import Identity
-from otelprof._model import Attributes, Kind
+from otelprof._core.identity import Identity
+from otelprof._core.model import Attributes, Kind
 
 HEAD = struct.Struct("<IIQ")
 # The same as one little-endian integer, which is quicker to make when `struct` is out of the cache.

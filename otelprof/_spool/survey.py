@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
-from otelprof._errors import InputError
+from otelprof._core.errors import InputError
 from otelprof._spool import folder, locks
 from otelprof._spool.books import Books
 from otelprof._spool.documents import read_manifest, read_status

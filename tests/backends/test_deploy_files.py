@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from otelprof._version import __version__
+from otelprof._core.version import __version__
 from tests.support import kubernetes
 from tests.support.backends import ROOT, free_port, load_yaml, output_of, program
 

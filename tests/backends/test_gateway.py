@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from otelprof._model import Detail, Lane, Site, Slice, Step, Timeline
+from otelprof._core.model import Detail, Lane, Site, Slice, Step, Timeline
 from tests.support import replay
 from tests.support.backends import eventually, free_port, gateway, sampler
 from tests.support.receiver import RecordingReceiver, assert_sound

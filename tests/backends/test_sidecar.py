@@ -3,11 +3,11 @@
 import json
 import re
 
-from otelprof._analyse.totals import DeviceTotals
-from otelprof._destination import resolve_destination
-from otelprof._identity import Identity
-from otelprof._settings import Settings
-from otelprof._ship.metrics import MetricsHub
+from otelprof._core.destination import resolve_destination
+from otelprof._core.identity import Identity
+from otelprof._core.settings import Settings
+from otelprof._core.totals import DeviceTotals
+from otelprof._metrics.export import MetricsHub
 from tests.support.backends import ROOT, eventually, load_yaml, sidecar, tags
 from tests.support.jobs import spool_root
 from tests.support.steady import STEADY, finish, recorded

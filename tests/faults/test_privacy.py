@@ -7,11 +7,11 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 import otelprof
 from otelprof._cli.main import main
-from otelprof._secrets import mask_passwords
-from otelprof._settings import Settings
-from otelprof._ship.files import send_dropped_file
-from otelprof._ship.redact import redact
-from otelprof._ship.request import Request
+from otelprof._core.request import Request
+from otelprof._core.secrets import mask_passwords
+from otelprof._core.settings import Settings
+from otelprof._otlp.redact import redact
+from otelprof._ship.profiles.files import send_dropped_file
 from otelprof._spool import folder
 from tests.support.backends import eventually
 from tests.support.faulty_receiver import FaultyReceiver, Reply

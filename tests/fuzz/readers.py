@@ -7,10 +7,10 @@ from pathlib import Path
 
 def check(data, path):
     """Any bytes give an `InputError`, or sound spans."""
-    from otelprof._errors import InputError
-    from otelprof._map.fragments import map_timeline
+    from otelprof._core.errors import InputError
     from otelprof._read.profiles import read_profile
-    from otelprof._ship.encode import encode_requests
+    from otelprof._traces.encode import encode_requests
+    from otelprof._traces.fragments import map_timeline
     from tests.support import replay
     from tests.support.receiver import assert_sound, spans_in_requests
 
@@ -36,9 +36,10 @@ if __name__ == "__main__":
     import atheris
 
     with atheris.instrument_imports(include=["otelprof"]):
-        for module in pkgutil.iter_modules(importlib.import_module("otelprof._read").__path__):
-            importlib.import_module(f"otelprof._read.{module.name}")
-        importlib.import_module("otelprof._map.fragments")
+        readers = importlib.import_module("otelprof._read")
+        for module in pkgutil.walk_packages(readers.__path__, "otelprof._read."):
+            importlib.import_module(module.name)
+        importlib.import_module("otelprof._traces.fragments")
     with tempfile.TemporaryDirectory() as folder:
         atheris.Setup(sys.argv, lambda data: check(data, Path(folder, "input")))
         atheris.Fuzz()

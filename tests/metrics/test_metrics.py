@@ -11,15 +11,15 @@ import pytest
 from opentelemetry.proto.metrics.v1.metrics_pb2 import AggregationTemporality
 from opentelemetry.sdk.trace import TracerProvider
 
-from otelprof._analyse.summary import StepSummary
-from otelprof._analyse.totals import DeviceTotals
-from otelprof._destination import resolve_destination
-from otelprof._identity import Identity, resource_of
-from otelprof._settings import Settings
-from otelprof._ship import range_labels
-from otelprof._ship.metric_names import COMMON_ATTRIBUTES, REFERENCE
-from otelprof._ship.metrics import MetricsHub
+from otelprof._core.destination import resolve_destination
+from otelprof._core.identity import Identity, resource_of
+from otelprof._core.settings import Settings
+from otelprof._core.totals import DeviceTotals
+from otelprof._metrics import range_labels
+from otelprof._metrics.definitions import COMMON_ATTRIBUTES, REFERENCE
+from otelprof._metrics.export import MetricsHub
 from otelprof._spool.books import Books
+from otelprof._verdict.summary import StepSummary
 from tests.support.backends import eventually
 
 MS = 1_000_000
@@ -163,7 +163,7 @@ def test_any_names_give_a_bounded_set_of_valid_labels(seed):
 
 
 def test_a_stall_is_exported_at_once_and_ends_with_the_job(receiver, monkeypatch):
-    monkeypatch.setattr("otelprof._ship.metrics._FIRST_EXPORT_S", 3600)
+    monkeypatch.setattr("otelprof._metrics.export._FIRST_EXPORT_S", 3600)
     monkeypatch.setenv("OTEL_METRIC_EXPORT_INTERVAL", "3600000")
     hub = open_hub(receiver.http_endpoint)
     job, bystander = open_job(hub, rank=1), open_job(hub, rank=2)
@@ -249,10 +249,10 @@ def test_a_refusal_costs_one_line_without_secrets(refusing, caplog, status, leve
 def test_a_silent_receiver_does_not_hold_the_process(protocol):
     script = f"""
 import sys
-from otelprof._destination import resolve_destination
-from otelprof._identity import Identity
-from otelprof._settings import Settings
-from otelprof._ship.metrics import MetricsHub
+from otelprof._core.destination import resolve_destination
+from otelprof._core.identity import Identity
+from otelprof._core.settings import Settings
+from otelprof._metrics.export import MetricsHub
 
 hub = MetricsHub(resolve_destination(Settings(endpoint=sys.argv[1], protocol={protocol!r}), "metrics"))
 closed = hub.job(Identity(run_id="run"), ()).close()

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from otelprof._cli.main import main
-from otelprof._errors import InputError
+from otelprof._core.errors import InputError
 from otelprof._read import limits
 from otelprof._read.profiles import read_profile
 from tests.support import oversized

@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from otelprof._errors import InputError
-from otelprof._read.nsys import read_nsys
+from otelprof._core.errors import InputError
+from otelprof._read.nsys.reader import read_nsys
 from tests.support.shared import manifest
 
 START = 1_700_000_000 * 10**9

@@ -3,8 +3,10 @@ import random
 
 import pytest
 
-from otelprof._errors import InputError
-from otelprof._read import nsys, pprof, xplane
+from otelprof._core.errors import InputError
+from otelprof._read import pprof
+from otelprof._read.nsys import reader as nsys
+from otelprof._read.xplane import reader as xplane
 from tests.support.shared import manifest
 
 PROFILE = "pprof/jax_cuda_device_memory.prof"

@@ -7,10 +7,10 @@ from collections import Counter
 
 import pytest
 
-from otelprof._errors import InputError
-from otelprof._read import xplane
-from otelprof._read.xplane import read_xplane
-from otelprof._read.xplane_space import _CLASSES
+from otelprof._core.errors import InputError
+from otelprof._read.xplane import reader as xplane
+from otelprof._read.xplane.reader import read_xplane
+from otelprof._read.xplane.space import _CLASSES
 from tests.support.shared import manifest
 
 EPOCH = 1_700_000_000 * 10**9

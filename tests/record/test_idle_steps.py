@@ -6,12 +6,12 @@ import threading
 import pytest
 
 import otelprof
-from otelprof._identity import Identity
-from otelprof._journal.assembler import Assembler
-from otelprof._journal.reader import JournalReader, Position
-from otelprof._journal.state import State
+from otelprof._core.identity import Identity
 from otelprof._record.schedule import backoff_schedule
+from otelprof._ship.journal.assembler import Assembler
+from otelprof._ship.journal.state import State
 from otelprof._spool.documents import Capture
+from otelprof._spool.reader import JournalReader, Position
 from otelprof._spool.records import HEAD, NEXT_STEP, SEGMENT_BYTES, Identified
 from tests.support.jobs import spools
 

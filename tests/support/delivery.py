@@ -2,10 +2,10 @@
 
 from contextlib import closing
 
-from otelprof._destination import resolve_destination
-from otelprof._settings import resolve_settings
-from otelprof._ship.courier import open_courier, open_transport
-from otelprof._ship.request import Request
+from otelprof._core.destination import resolve_destination
+from otelprof._core.request import Request
+from otelprof._core.settings import resolve_settings
+from otelprof._otlp.courier import open_courier, open_transport
 
 
 class Patience:

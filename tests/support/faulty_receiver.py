@@ -22,8 +22,8 @@ from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as traces
 
-from otelprof._ship.decode import scopes_of
-from otelprof._ship.quiet_grpc import grpc
+from otelprof._otlp.decode import scopes_of
+from otelprof._otlp.quiet_grpc import grpc
 from tests.support.receiver import Received
 from tests.support.sockets import TcpServer, relay
 

@@ -77,7 +77,7 @@ class Job:
             self.look_for_descendants()
             for child in self.descendants:
                 with contextlib.suppress(psutil.Error):
-                    if runs(child) and "otelprof._shipper" in " ".join(child.cmdline()[:3]):
+                    if runs(child) and "otelprof._ship" in " ".join(child.cmdline()[:3]):
                         return child
             return None
 

@@ -3,7 +3,7 @@
 import gzip
 import json
 
-from otelprof._map.wire import delimited
+from otelprof._traces.wire import delimited
 from tests.support.sending import EPOCH_US
 
 _SOUND = json.dumps({"ph": "X", "name": "a", "ts": EPOCH_US, "dur": 1}).encode()

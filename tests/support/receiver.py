@@ -10,10 +10,10 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
-from otelprof._ship.decode import attributes_of, count_spans
-from otelprof._ship.otlp_json import from_json
-from otelprof._ship.receiver import Receiver
-from otelprof._ship.request import Request
+from otelprof._core.request import Request
+from otelprof._otlp.decode import attributes_of, count_spans
+from otelprof._otlp.otlp_json import from_json
+from otelprof._otlp.receiver import Receiver
 
 
 class Event(NamedTuple):

@@ -1,13 +1,13 @@
 """Sends one timeline as any rank of a large job, by the code that ships a real one."""
 
-from otelprof._destination import resolve_destination
-from otelprof._identity import Identity, resource_of
-from otelprof._map.fragments import map_timeline
-from otelprof._map.placement import Placement
-from otelprof._settings import Settings
-from otelprof._ship.courier import open_courier
-from otelprof._ship.encode import encode_requests
-from otelprof._ship.patience import Patience
+from otelprof._core.destination import resolve_destination
+from otelprof._core.identity import Identity, resource_of
+from otelprof._core.settings import Settings
+from otelprof._otlp.courier import open_courier
+from otelprof._otlp.patience import Patience
+from otelprof._traces.encode import encode_requests
+from otelprof._traces.fragments import map_timeline
+from otelprof._traces.placement import Placement
 
 DEFAULTS = Settings()
 

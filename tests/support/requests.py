@@ -2,7 +2,7 @@
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from otelprof._ship.request import Request
+from otelprof._core.request import Request
 
 
 def make_message(count, padding=lambda index: 0, resources=1):

@@ -4,10 +4,10 @@ import hashlib
 import json
 import random
 
-from otelprof import _attributes as names
-from otelprof._analyse.measure import RankMeter
-from otelprof._analyse.run import Run
-from otelprof._model import Detail, Lane, Site, Slice, Step
+from otelprof._core import attributes as names
+from otelprof._core.model import Detail, Lane, Site, Slice, Step
+from otelprof._verdict.measure import RankMeter
+from otelprof._verdict.run import Run
 
 MS = 1_000_000
 EPOCH_NS = 1_790_000_000 * 10**9

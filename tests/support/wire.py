@@ -9,9 +9,9 @@ import json
 import msgspec
 from msgspec import NODEFAULT, Struct, inspect
 
-from otelprof._ship.arrivals import _Arrival
-from otelprof._shipper.checkpoint import Checkpoint
-from otelprof._shipper.outbox import Ledger
+from otelprof._ship.checkpoint import Checkpoint
+from otelprof._ship.outbox import Ledger
+from otelprof._ship.profiles.arrivals import _Arrival
 from otelprof._spool.documents import Capture, Manifest, Status
 from otelprof._spool.records import Note
 from tests.support.pins import REQUIRED, dump

@@ -1,0 +1,1 @@
+"""`otelprof send`."""

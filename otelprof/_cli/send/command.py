@@ -1,0 +1,176 @@
+"""`otelprof send`: saved profiles and left-over spools, to a receiver or a file."""
+
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+import click
+
+from otelprof._cli.delivery_flags import delivery_settings, why_discarded
+from otelprof._cli.options import DELIVERY, given, is_same_file, setting_options
+from otelprof._cli.send.output import Terminal, printable, summary, warnings
+from otelprof._cli.send.sending import Sending
+from otelprof._core.destination import resolve_destination
+from otelprof._core.errors import UsageError
+from otelprof._core.settings import Settings
+from otelprof._metrics.export import MetricsHub
+from otelprof._otlp.courier import Courier, open_courier
+from otelprof._otlp.patience import Patience
+from otelprof._otlp.transports.json_file import FileTransport
+from otelprof._read.discover import Found, find_profiles, holds_profile
+
+
+@click.command("send")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option("--out", metavar="FILE", help="Add OTLP JSON lines to this instead; - is stdout.")
+@click.option("--shift-to-now", is_flag=True, help="Move each run in time so that it ends now.")
+@click.option("--step-range", metavar="NAME", help="The range that marks steps where none is.")
+@click.option(
+    "--retry-timeout-s",
+    type=click.FloatRange(min=0),
+    default=15.0,
+    help="Give up on a receiver that has failed for this long. [default: 15]",
+)
+@click.option(
+    "--jobs",
+    type=click.IntRange(min=1),
+    help="How many files to convert at once. [default: one a core, up to 8]",
+)
+@setting_options(*DELIVERY, "run_id", "service_name", "role", "max_trace_bytes", "ranks_per_trace")
+@setting_options("record_values")
+def command(
+    paths: Sequence[str],
+    out: str | None,
+    shift_to_now: bool,
+    step_range: str | None,
+    retry_timeout_s: float,
+    jobs: int | None,
+    **flags: object,
+) -> int:
+    """Send saved profiles as traces.
+
+    A PATH is a torch or Chrome trace, an XPlane, an Nsight Systems SQLite export, a JAX memory
+    profile, a left-over spool, or a folder of them.
+    """
+    if out is not None and (clash := given(flags).keys() & set(DELIVERY)):
+        raise UsageError(f"--out writes a file, so it cannot go with --{min(clash)}")
+    settings = delivery_settings(flags)
+    found = find_profiles(paths)
+    terminal = Terminal()
+    if not (found.files or found.spools):
+        for error in found.errors:
+            terminal.say(error)
+        return 2
+
+    file = None if out is None else _open_file(out, found)
+    courier = open_courier(resolve_destination(settings)) if file is None else Courier(file)
+    target = _target(settings, out)
+    # Whatever a spool is sent to has the only copy afterwards.
+    discarded = why_discarded(settings) if out is None else _is_null(out) and f"--out is {out}"
+    with closing(courier), closing(terminal):
+        # A full disk does not get better by waiting.
+        patience = Patience(retry_timeout_s if out is None else 0, terminal.say)
+        sending = Sending(settings, courier, patience, terminal)
+        account = sending.account
+        for error in found.errors:
+            sending.refuse(error)
+        shift_note = _shift_note(out) if shift_to_now and target != _STDOUT else None
+        if found.files:
+            shift_to_ns = _shift_time_ns(shift_note) if shift_to_now else None
+            sending.files(found.files, step_range=step_range, shift_to_ns=shift_to_ns, jobs=jobs)
+        if found.spools and discarded:
+            terminal.say(f"{len(found.spools)} spool(s) stay unsent: {discarded}")
+        elif found.spools:
+            if shift_to_now or step_range or flags["run_id"]:
+                terminal.say(
+                    "a spool is sent as it was recorded, with its own run id, steps and times"
+                )
+            _send_spools(sending, found.spools, settings if out is None else None)
+        if shift_note is not None and not account.failure:
+            with contextlib.suppress(OSError):
+                shift_note.unlink()
+
+    if account.books.recorded or not (account.bad_inputs or discarded):
+        for line in summary(account, target):
+            click.echo(printable(line), err=target == _STDOUT)
+    if file is not None and file.repeats:
+        terminal.say(f"{file.repeats:,} of the spans were in {out} already, and stay as they were")
+    if target is not None:
+        for warning in warnings(account, shifted=shift_to_now, to_file=out is not None):
+            terminal.say(warning)
+    # Asked for by a flag, discarding a profile's spans is a dry run.
+    unasked = discarded and out is None and not flags["exporter"]
+    if unasked and not found.spools:
+        terminal.say(f"nothing was sent: {discarded}")
+    if account.failure or account.books.rejected or unasked or (discarded and found.spools):
+        return 1
+    return 2 if account.bad_inputs else 0
+
+
+_STDOUT = "standard output"
+
+
+def _send_spools(sending: Sending, spools: Sequence[Path], settings: Settings | None) -> None:
+    """With `settings`, their metrics are exported too."""
+    hub = None
+    if settings is not None:
+        hub = MetricsHub(resolve_destination(settings, "metrics"), periodic=False)
+    try:
+        for spool in spools:
+            sending.spool(spool, hub)
+    finally:
+        if hub is not None:
+            hub.close(0)
+
+
+def _target(settings: Settings, out: str | None) -> str | None:
+    """What to call the place that spans go to. None if the exporter discards them."""
+    if out is not None:
+        return _STDOUT if out == "-" or is_same_file(out, "/dev/stdout") else out
+    destination = resolve_destination(settings)
+    names = {"otlp": destination.endpoint, "console": _STDOUT, "none": None}
+    return names.get(destination.exporter, destination.exporter)
+
+
+def _is_null(out: str) -> bool:
+    return is_same_file("/dev/stdout" if out == "-" else out, os.devnull)
+
+
+def _open_file(out: str, found: Found) -> FileTransport:
+    if out != "-":
+        _check_out(out, found)
+    return FileTransport(out)
+
+
+def _shift_note(out: str | None) -> Path | None:
+    """Ids depend on the shift. So until a file is complete, a hidden one beside it has the time."""
+    if out is None or not os.path.isfile(out):
+        return None
+    note = Path(out).with_name(f".{Path(out).name}.shift")
+    if not os.path.getsize(out):
+        with contextlib.suppress(OSError):
+            note.unlink()
+    return note
+
+
+def _shift_time_ns(note: Path | None) -> int:
+    now_ns = time.time_ns()
+    if note is not None:
+        with contextlib.suppress(OSError, ValueError):
+            return int(note.read_bytes())
+        with contextlib.suppress(OSError):
+            note.write_text(str(now_ns))
+    return now_ns
+
+
+def _check_out(out: str, found: Found) -> None:
+    if any(is_same_file(out, path) for path in found.files):
+        raise UsageError(f"--out {out} is one of the inputs, which are never changed")
+    if holds_profile(Path(out)):
+        raise UsageError(f"--out {out} would replace a profile; name the file to write")
+    folders = Path(os.path.realpath(out)).parents
+    if any(is_same_file(str(folder), spool) for folder in folders for spool in found.spools):
+        raise UsageError(f"--out {out} is inside a spool, which is removed once it is sent")

@@ -1,0 +1,283 @@
+"""The one definition of every setting: argument or flag, then `OTELPROF_<NAME>`, then default."""
+
+import difflib
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypedDict
+from urllib.parse import unquote
+
+from otelprof._core.errors import UsageError
+from otelprof._core.headers import read_headers_file
+from otelprof._core.variables import is_true, one_of, variables
+
+MAX_RANKS = 1_000_000
+
+
+def _text(value: object) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, bool) or not isinstance(value, str | int) or value == "":
+        raise ValueError("expected text")
+    return str(value)
+
+
+def _headers_file(value: object) -> str:
+    # The job may change its folder. A link stays a link, because Kubernetes swaps it.
+    path = os.path.abspath(os.path.expanduser(_text(value)))
+    read_headers_file(path)
+    return path
+
+
+def _whole(least: int) -> Callable[[object], int]:
+    def parse(value: Any) -> int:
+        try:
+            number = int(value) if isinstance(value, str) else value.__index__()
+        except (AttributeError, TypeError, ValueError):
+            raise ValueError("expected a whole number") from None
+        if number < least:
+            raise ValueError(f"expected {least} or more")
+        return int(number)
+
+    return parse
+
+
+def _number(least: float) -> Callable[[object], float]:
+    def parse(value: Any) -> float:
+        try:
+            number = float(value)
+        except (TypeError, ValueError):
+            raise ValueError("expected a number") from None
+        if not math.isfinite(number) or number < least:
+            raise ValueError(f"expected a finite number, {least:g} or more")
+        return number
+
+    return parse
+
+
+def _limit(value: object) -> int | None:
+    return None if str(value).lower() == "none" else _whole(1)(value)
+
+
+def _switch(value: object) -> bool:
+    word = one_of("true", "false", "1", "0", "yes", "no", "on", "off")(value)
+    return word in ("true", "1", "yes", "on")
+
+
+def parse_ranks(value: Any) -> tuple[int, ...]:
+    """Ranks from `0,8-11`, a number, or any collection of numbers."""
+    try:
+        if isinstance(value, str):
+            ranks: list[int] = []
+            for part in value.split(","):
+                first, dash, last = part.partition("-")
+                lowest, highest = int(first), int(last if dash else first)
+                if lowest > highest:
+                    raise ValueError
+                ranks += range(lowest, min(highest, MAX_RANKS) + 1)
+        else:
+            ranks = [_whole(0)(rank) for rank in ([value] if isinstance(value, int) else value)]
+    except (TypeError, ValueError):
+        ranks = []
+    if not ranks:
+        raise ValueError("expected ranks such as 0,8-11")
+    return tuple(sorted(set(ranks)))
+
+
+def parse_pairs(value: object) -> dict[str, str]:
+    """A mapping, or OpenTelemetry's percent-encoded `k=v,k2=v2`. Errors never quote a value."""
+    if isinstance(value, Mapping):
+        return {str(key): str(item) for key, item in value.items()}
+    pairs = {}
+    for number, part in enumerate(_text(value).split(","), 1):
+        key, equals, item = part.partition("=")
+        if equals and key.strip():
+            pairs[unquote(key.strip())] = unquote(item.strip())
+        elif part.strip():
+            raise ValueError(f"entry {number} is not key=value")
+    return pairs
+
+
+def _exporter(value: object) -> str:
+    module, colon, factory = _text(value).partition(":")
+    if not colon:
+        return one_of("otlp", "console", "none", "module:factory")(value)
+    if not all(word.isidentifier() for word in f"{module}.{factory}".split(".")):
+        raise ValueError("expected module:factory")
+    return f"{module}:{factory}"
+
+
+def _setting(default: Any, parse: Callable[[Any], Any], doc: str, secret: bool = False) -> Any:
+    return field(
+        default=default, repr=not secret, metadata={"parse": parse, "doc": doc, "secret": secret}
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Checked values. Where a delivery setting is `None`, the `OTEL_*` variables decide."""
+
+    endpoint: str | None = _setting(None, _text, "The OTLP receiver's URL.", secret=True)
+    protocol: str | None = _setting(
+        None,
+        one_of("grpc", "http/protobuf", "http"),
+        "grpc or http/protobuf. By default gRPC, or HTTP for port 4318 or an endpoint with a path.",
+    )
+    headers: dict[str, str] | None = _setting(
+        None, parse_pairs, "Request headers, as a mapping or k=v,k2=v2.", secret=True
+    )
+    headers_file: str | None = _setting(
+        None,
+        _headers_file,
+        "A file of further headers, one name=value to a line. It is read for every request, so a "
+        "token can be rotated.",
+    )
+    exporter: str | None = _setting(
+        None, _exporter, "otlp, console, none, or module:factory that returns an SDK SpanExporter."
+    )
+    service_name: str | None = _setting(
+        None, _text, "The service's name. By default OTEL_SERVICE_NAME, else otelprof."
+    )
+    run_id: str | None = _setting(None, _text, "Names the run. By default the launcher's id.")
+    run_attempt: int | None = _setting(
+        None, _whole(0), "How often the run has been restarted. By default the launcher's count."
+    )
+    role: str | None = _setting(
+        None, _text, "This rank's role, such as a pipeline stage. Ranks are compared within a role."
+    )
+    start_step: int = _setting(0, _whole(0), "The number of the first step, for a resumed job.")
+    ranks_per_trace: int = _setting(16, _whole(1), "How many ranks share one trace.")
+    max_trace_bytes: int = _setting(
+        4_000_000, _whole(0), "A trace's size limit, shared by its ranks. 0 for no limit."
+    )
+    max_window_steps: int | None = _setting(
+        20, _limit, "With no schedule, the framework's profiler stops after this many steps."
+    )
+    max_window_bytes: int = _setting(
+        1 << 29,
+        _whole(0),
+        "A window ends early once it would add about this much to the job's memory. "
+        "0 for no limit.",
+    )
+    kernels: bool | None = _setting(
+        None,
+        _switch,
+        "Trace a GPU's kernels in windows. By default all windows do, except those of the "
+        "default schedule.",
+    )
+    record_values: bool = _setting(
+        False, _switch, "Send the numbers that operators were called with, which can be your data."
+    )
+    max_events_per_step: int = _setting(
+        1000, _whole(0), "Marks and debug events kept in a step. The rest are counted."
+    )
+    profile_ranks: tuple[int, ...] | None = _setting(
+        None, parse_ranks, "Only these ranks take windows, such as 0,8-11. By default all."
+    )
+    phases: bool = _setting(True, _switch, "Time data, forward, backward and the other phases.")
+    slow_step_ratio: float = _setting(
+        1.5, _number(0), "A step this many times its baseline ships by itself. 0 turns that off."
+    )
+    capture_after_slow: bool = _setting(False, _switch, "Take a window after slow steps.")
+    capture_cooldown_s: float = _setting(600.0, _number(0), "The least time between such windows.")
+    stall_timeout_s: float | None = _setting(
+        None,
+        _number(0),
+        "Time with no progress that counts as a hang. By default 10 steps' time and at least 30 s. "
+        "0 turns that off.",
+    )
+    shutdown_timeout_s: float = _setting(5.0, _number(0), "How long leaving waits for delivery.")
+    spool_dir: str | None = _setting(
+        None, _text, "Where spools live. By default a per-user folder in the temporary directory."
+    )
+    max_spool_bytes: int = _setting(
+        1 << 30, _whole(1 << 22), "The size cap of one process's spool."
+    )
+    shipper: str = _setting(
+        "process",
+        one_of("process", "external"),
+        "process starts a shipper. external leaves the work to otelprof watch.",
+    )
+
+
+class Options(TypedDict, total=False):
+    """`Settings` as keyword arguments."""
+
+    endpoint: str | None
+    protocol: str | None
+    headers: Mapping[str, str] | str | None
+    headers_file: str | os.PathLike[str] | None
+    exporter: str | None
+    service_name: str | None
+    run_id: str | None
+    run_attempt: int | None
+    role: str | None
+    start_step: int
+    ranks_per_trace: int
+    max_trace_bytes: int
+    max_window_steps: int | None
+    max_window_bytes: int
+    kernels: bool | None
+    record_values: bool
+    max_events_per_step: int
+    profile_ranks: Any
+    phases: bool
+    slow_step_ratio: float
+    capture_after_slow: bool
+    capture_cooldown_s: float
+    stall_timeout_s: float | None
+    shutdown_timeout_s: float
+    spool_dir: str | os.PathLike[str] | None
+    max_spool_bytes: int
+    shipper: str
+
+
+DEFINITIONS = {definition.name: definition for definition in fields(Settings)}
+
+
+def is_switch(name: str) -> bool:
+    return DEFINITIONS[name].metadata["parse"] is _switch
+
+
+def variable_of(name: str) -> str:
+    return f"OTELPROF_{name.upper()}"
+
+
+def source_of(name: str, given: Mapping[str, object], environ: Mapping[str, str]) -> str:
+    """Where a setting comes from: `argument`, its variable's name, or `default`."""
+    # Only for this setting is None a value of its own.
+    if name in given and (given[name] is not None or name == "max_window_steps"):
+        return "argument"
+    return variable_of(name) if environ.get(variable_of(name), "").strip() else "default"
+
+
+def resolve_settings(
+    given: Mapping[str, object], environ: Mapping[str, str] = os.environ
+) -> Settings:
+    for name in given.keys() - DEFINITIONS.keys():
+        close = difflib.get_close_matches(name, DEFINITIONS, n=1)
+        raise TypeError(
+            f"unknown setting {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
+        )
+    values = {}
+    for name, definition in DEFINITIONS.items():
+        source = source_of(name, given, environ)
+        if source == "default":
+            continue
+        raw = given[name] if source == "argument" else environ[source].strip()
+        try:
+            values[name] = definition.metadata["parse"](raw)
+        except ValueError as error:
+            label = name if source == "argument" else source
+            shown = "" if definition.metadata["secret"] else f"={raw!r}"
+            raise UsageError(f"{label}{shown}: {error}") from None
+    endpoint, exporter = (source_of(name, given, environ) for name in ("endpoint", "exporter"))
+    if endpoint == "argument" and exporter != "argument":
+        # An endpoint that was passed asks for OTLP, and beats a variable as any argument does.
+        values.pop("exporter", None)
+    return Settings(**values)
+
+
+def sdk_disabled(environ: Mapping[str, str] = os.environ) -> bool:
+    return is_true(variables(environ, "OTEL_SDK_DISABLED"))

@@ -1,0 +1,110 @@
+"""Tracing, lowering and compilation as `compile` spans, from `jax.monitoring`."""
+
+import re
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from jax import monitoring
+
+from otelprof._core import attributes as names
+from otelprof._core.guard import guard
+from otelprof._core.model import Attributes
+from otelprof._hooks.patching import Patches
+from otelprof._record.annotations import annotate_step, phase_range, record_interval
+from otelprof._record.ranges import Range
+from otelprof._record.values import text
+
+_STAGES = {
+    "/jax/core/compile/jaxpr_trace_duration": "trace",
+    "/jax/core/compile/jaxpr_to_mlir_module_duration": "lower",
+    "/jax/core/compile/backend_compile_duration": "compile",
+}
+_CACHE_HIT = "/jax/compilation_cache/cache_hits"
+_WRAPPED = re.compile(r"(?:p?jit|pmap)(?:\((.+)\)|_(.+))")
+_MOST_NAMES = 10_000
+# JAX tells us only a name, and unrelated functions share these.
+_NAMELESS = ("<lambda>", "_lambda", "_lambda_", "<unnamed function>", "unknown")
+
+# It outlasts a profiler, so that the next one still knows a recompilation.
+_compiled: set[str] = set()
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.open: list[Range] = []
+        self.cache_hit = False
+
+
+def _function_of(fun_name: object) -> str:
+    name = text(fun_name or "unknown", 256)
+    wrapped = _WRAPPED.fullmatch(name)
+    return (wrapped[1] or wrapped[2]) if wrapped else name
+
+
+class Compiles:
+    """A listener's exception would reach the user's code, so each is guarded."""
+
+    def __init__(self, patches: Patches) -> None:
+        self._patches = patches
+        self._thread = _PerThread()
+
+    def listen(self) -> None:
+        self._register("scalar", self._began)
+        self._register("event", self._happened)
+        self._register("event_time_span", self._ended)
+
+    def _register(self, kind: str, listener: Callable[..., None]) -> None:
+        def guarded(*args: Any, **kwargs: Any) -> None:
+            if self._patches.active:
+                with guard("recording a compilation"):
+                    listener(*args, **kwargs)
+
+        # Older versions of JAX have only some of these.
+        if register := getattr(monitoring, f"register_{kind}_listener", None):
+            register(guarded)
+            if unregister := getattr(monitoring, f"unregister_{kind}_listener", None):
+                self._patches.on_undo(partial(_remove, unregister, guarded))
+
+    def _began(self, event: str, value: float, fun_name: object = None, **_: object) -> None:
+        """An open range tells a long compilation from a hang."""
+        if stage := _STAGES.get(event):
+            span = phase_range("compile", f"{stage}: {_function_of(fun_name)}")
+            self._thread.open.append(span)
+            span.begin()
+
+    def _happened(self, event: str, **_: object) -> None:
+        if event == _CACHE_HIT:
+            self._thread.cache_hit = True
+
+    def _ended(
+        self, event: str, start_s: float, end_s: float, fun_name: object = None, **_: object
+    ) -> None:
+        stage = _STAGES.get(event)
+        if stage is None:
+            return
+        function = _function_of(fun_name)
+        attributes: Attributes = ((names.CODE_FUNCTION, function), (names.COMPILE_STAGE, stage))
+        if stage == "compile":
+            attributes += self._count(function)
+        if self._thread.open:
+            self._thread.open.pop().end(attributes)
+        else:
+            duration_ns = int((end_s - start_s) * 1e9)
+            record_interval(f"{stage}: {function}", "compile", duration_ns, attributes, "compile")
+
+    def _count(self, function: str) -> Attributes:
+        annotate_step(((names.COMPILATIONS, 1),), add=True)
+        before = function in _compiled
+        if len(_compiled) < _MOST_NAMES:
+            _compiled.add(function)
+        hit, self._thread.cache_hit = self._thread.cache_hit, False
+        again: Attributes = () if function in _NAMELESS else ((names.RECOMPILED, before),)
+        return (*again, (names.COMPILE_CACHE_HIT, hit))
+
+
+def _remove(unregister: Callable[[Any], None], listener: Callable[..., None]) -> None:
+    with suppress(AssertionError, ValueError):  # The job has cleared all listeners.
+        unregister(listener)

@@ -1,0 +1,1 @@
+"""Runs a script under `otelprof run`."""

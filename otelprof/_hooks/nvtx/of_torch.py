@@ -1,0 +1,61 @@
+"""Captures `torch.cuda.nvtx`."""
+
+import sys
+from typing import Any
+
+from otelprof._hooks.nvtx import stacks, started
+from otelprof._hooks.patching import Patches
+from otelprof._record import ranges
+from otelprof._record.compiling import compiling
+
+
+class _Binding:
+    """Stands in for the C module that all of torch's functions call, however they were imported."""
+
+    def __init__(self, real: Any, patches: Patches) -> None:
+        self._real, self._patches = real, patches
+        # A build with no CUDA has a stub, whose functions raise.
+        self._works = hasattr(real, "rangeStartA")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def _records(self) -> bool:
+        # The compiler tries these calls out before it gives up on them and runs them as they are.
+        return self._patches.active and not compiling() and not _in_compiler()
+
+    def rangePushA(self, message: str) -> Any:
+        outcome = self._real.rangePushA(message) if self._works else None
+        depth = stacks.domains()[None].push(message, captured=True) if self._records() else 0
+        return outcome if self._works else depth
+
+    def rangePop(self) -> Any:
+        # A pop with no push is no fault here: the push may be older than the profiler.
+        depth = stacks.domains()[None].pop() if self._records() else 0
+        return self._real.rangePop() if self._works else depth
+
+    def markA(self, message: str) -> None:
+        if self._works:
+            self._real.markA(message)
+        if self._records():
+            ranges.mark(message)
+
+    def rangeStartA(self, message: str) -> int:
+        tool_id: int = self._real.rangeStartA(message) if self._works else 0
+        return started.start(message, tool_id) if self._records() else tool_id
+
+    def rangeEnd(self, range_id: int) -> None:
+        if self._records():
+            started.end(range_id)
+        if self._works:
+            self._real.rangeEnd(range_id)
+
+
+def _in_compiler() -> bool:
+    guards = sys.modules.get("torch._guards")
+    return guards is not None and guards.TracingContext.try_get() is not None
+
+
+def capture_torch(module: Any, patches: Patches) -> None:
+    if hasattr(module, "_nvtx"):
+        patches.replace(module, "_nvtx", _Binding(module._nvtx, patches))

@@ -1,0 +1,61 @@
+"""The profiler that needs no framework, which the frameworks' own build on."""
+
+from types import TracebackType
+
+from typing_extensions import Self, Unpack
+
+from otelprof._core.settings import Options
+from otelprof._hooks import surroundings
+from otelprof._record.compiling import outside_graph
+from otelprof._record.current import current
+from otelprof._record.schedule import ProfilerAction, Schedule
+from otelprof._record.session import Session
+
+
+class profile:
+    """Record steps, ranges and marks, and ship them as OpenTelemetry traces.
+
+    With no `schedule`, every step ships. The other arguments are otelprof's settings.
+    """
+
+    def __init__(self, *, schedule: Schedule | None = None, **settings: Unpack[Options]) -> None:
+        self._session = Session(schedule, settings, surroundings)
+
+    @property
+    def step_num(self) -> int:
+        """The number of the step that is running."""
+        return self._session.step_num
+
+    @step_num.setter
+    def step_num(self, number: int) -> None:
+        self._session.step_num = int(number)
+
+    @property
+    def current_action(self) -> ProfilerAction:
+        return self._session.action
+
+    def start(self) -> None:
+        self._session.start()
+
+    def step(self, *, samples: int | None = None, tokens: int | None = None) -> None:
+        """End a step and begin the next. `samples` and `tokens` are what this rank did in it."""
+        if current.compiling():
+            outside_graph(self._session.step, samples, tokens)
+        else:
+            self._session.step(samples, tokens)
+
+    def stop(self) -> None:
+        """Ship what was recorded, waiting for delivery up to `shutdown_timeout_s`."""
+        self._session.stop()
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._session.stop(error)

@@ -1,0 +1,127 @@
+"""The backward phase, and the wait for other ranks' gradients at its end.
+
+DDP and FSDP wait in a callback that autograd runs after the last gradient is computed. Callbacks
+run in the order in which they were queued, so one queued as the pass begins marks the moment when
+compute is over and only waiting is left.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from otelprof._core import attributes as names
+from otelprof._core.guard import guard
+from otelprof._core.model import Attributes
+from otelprof._hooks.patching import Patches
+from otelprof._hooks.torch.phases.timing import NO_GRAPH_TASK, Entry, Phase, graph_task, thread
+from otelprof._hooks.torch.uncompiled import see_through, uncompiled
+from otelprof._record.annotations import before_step_ends
+from otelprof._record.current import current
+from otelprof._record.tables import lane_number
+
+_BACKWARD = Phase("backward")
+_GRADIENTS = Phase("collective", "collective: DDP gradients")
+_ALLREDUCE: Attributes = ((names.COLLECTIVE_NAME, "allreduce"),)
+# Reentrant checkpoints and the compiler's tracing run backward passes of their own.
+_NOT_THE_JOBS = ("backward", "compile")
+_MAX_ROOTS = 16
+
+# The ids of DDP reducers that will reduce the next gradients. Under `no_sync` there is none.
+_expecting: set[int] = set()
+
+
+def _autograd_is_compiled() -> bool:
+    """Then our hook would be traced into the graph."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(module, "compiled_autograd_enabled", False))
+
+
+class _GradientWait:
+    """The wait at the end of one backward pass. Autograd may begin it on any of its threads."""
+
+    @uncompiled
+    def __init__(self, roots: Any) -> None:
+        self._handles: list[Any] = []
+        self._queued = False
+        self._entry: Entry | None = None
+        with guard("timing the wait for gradients"):
+            _expecting.pop()
+            self._lane = lane_number()
+            if not _autograd_is_compiled():
+                for root in roots[:_MAX_ROOTS]:
+                    if (node := getattr(root, "grad_fn", None)) is not None:
+                        self._handles.append(node.register_prehook(self._queue))
+
+    @uncompiled
+    def _queue(self, gradients: object) -> None:
+        if not self._queued:
+            self._queued = True
+            with guard("timing the wait for gradients"):
+                torch.autograd.Variable._execution_engine.queue_callback(self._begin)
+
+    @uncompiled
+    def _begin(self) -> None:
+        inside = thread.inside
+        self._entry = ("backward", _GRADIENTS.begin(_ALLREDUCE, self._lane)[1])
+        thread.inside = inside  # The range is the caller's, and this may not be its thread.
+
+    @uncompiled
+    def end(self, error: BaseException | None = None) -> None:
+        if self._entry is not None:
+            _GRADIENTS.end(self._entry, error, self._lane)
+        while self._handles:
+            self._handles.pop().remove()
+
+
+@see_through
+def _run_and_wait(run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
+    wait = _GradientWait(roots)
+    try:
+        result = run(roots, *args, **kwargs)
+    except BaseException as error:
+        wait.end(error)
+        raise
+    wait.end()
+    return result
+
+
+def _noting_reducer(prepare: Callable[..., Any]) -> Callable[..., Any]:
+    @see_through
+    def prepare_for_backward(reducer: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling():
+            _expecting.add(id(reducer))
+        return prepare(reducer, *args, **kwargs)
+
+    return prepare_for_backward
+
+
+def install(patches: Patches) -> None:
+    def timed(run: Callable[..., Any]) -> Callable[..., Any]:
+        @see_through
+        def run_backward(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or not patches.active:
+                return run(*args, **kwargs)
+            if thread.inside in _NOT_THE_JOBS or graph_task() != NO_GRAPH_TASK:
+                return run(*args, **kwargs)
+            function = run
+            if _expecting and args and kwargs.get("accumulate_grad"):
+                function, args = _run_and_wait, (run, *args)
+            if current.bridge is None or current.session is None:
+                return _BACKWARD.run(function, args, kwargs)
+            windows = current.session.windows
+            windows.before_backward()
+            result = _BACKWARD.run(function, args, kwargs)
+            windows.after_backward()
+            return result
+
+        return run_backward
+
+    # `Tensor.backward`, `autograd.backward` and `autograd.grad` all end up here.
+    patches.wrap(torch.autograd, "_engine_run_backward", timed)
+    if torch.distributed.is_available():
+        patches.wrap(torch.distributed.Reducer, "prepare_for_backward", _noting_reducer)
+        patches.on_undo(before_step_ends(_expecting.clear, _expecting))
+        patches.on_undo(_expecting.clear)

@@ -1,0 +1,206 @@
+"""Time in `torch.distributed` calls, and in waiting for their work.
+
+The hooks are on `ProcessGroup` and `Work`, which every call goes through however it was imported.
+The functions above them stay as they are, because the compiler and `P2POp` know them by identity.
+"""
+
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from types import MethodType, ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
+
+from otelprof._core import attributes as names
+from otelprof._core.guard import guard
+from otelprof._core.model import Attributes
+from otelprof._hooks.patching import Patches
+from otelprof._hooks.torch.phases.device import clock
+from otelprof._hooks.torch.phases.timing import Entry, Phase, holds_up_the_step, thread, timed_as
+from otelprof._hooks.torch.uncompiled import see_through, uncompiled
+from otelprof._record.ranges import Range
+
+# A method of `ProcessGroup`: its collective, and which argument is the input.
+_METHODS = {
+    "allreduce": ("allreduce", 0),
+    "allreduce_coalesced": ("allreduce", 0),
+    "broadcast": ("broadcast", 0),
+    "reduce": ("reduce", 0),
+    "allgather": ("allgather", 1),
+    "allgather_coalesced": ("allgather", 1),
+    "allgather_into_tensor_coalesced": ("allgather", 1),
+    "all_gather_single": ("allgather", 1),
+    "all_gather_single_coalesced": ("allgather", 1),
+    "_allgather_base": ("allgather", 1),
+    "gather": ("gather", 1),
+    "gather_single": ("gather", 1),
+    "gather_into_tensor": ("gather", 1),
+    "scatter": ("scatter", 1),
+    "reduce_scatter": ("reduce_scatter", 1),
+    "reduce_scatter_single": ("reduce_scatter", 1),
+    "reduce_scatter_single_coalesced": ("reduce_scatter", 1),
+    "reduce_scatter_tensor_coalesced": ("reduce_scatter", 1),
+    "_reduce_scatter_base": ("reduce_scatter", 1),
+    "alltoall": ("alltoall", 1),
+    "alltoall_base": ("alltoall", 1),
+    "all_to_all_single": ("alltoall", 1),
+    "send": ("send", 0),
+    "recv": ("recv", 0),
+    "recv_anysource": ("recv", 0),
+    "barrier": ("barrier", None),
+    "monitored_barrier": ("barrier", None),
+}
+_TORCHS_FUNCTIONS = "torch.distributed.distributed_c10d"
+
+
+class _Waiting(threading.local):
+    # A blocking call whose range stays open until torch has waited for its work.
+    call: tuple[object, Phase, Entry] | None = None
+
+
+_waiting = _Waiting()
+# Each entry removes itself in C. A callback in Python could swallow a signal handler's exception.
+_launched: "dict[weakref.ref[Any], str]" = {}
+
+
+@functools.cache
+def _phase(name: str, counts: bool) -> Phase:
+    return Phase("collective", name, None if counts else Range(name, "other", passed=False))
+
+
+def _bytes_in(tensors: Any) -> int:
+    if isinstance(tensors, torch.Tensor):
+        return int(tensors.numel() * tensors.element_size())
+    return sum(map(_bytes_in, tensors)) if isinstance(tensors, list | tuple) else 0
+
+
+@uncompiled
+def _begin_call(name: str, group: Any, tensors: object, blocks: bool) -> tuple[Phase, Entry]:
+    _end_blocking_call()
+    attributes: Attributes = ((names.COLLECTIVE_NAME, name),)
+    with guard("describing a collective"):
+        attributes += (
+            (names.COLLECTIVE_BYTES, _bytes_in(tensors)),
+            (names.COLLECTIVE_GROUP_SIZE, group.size()),
+        )
+        # A group that was not made by `torch.distributed` has no name, and raises if asked.
+        if group_name := dist.distributed_c10d._world.pg_names.get(group):
+            attributes += ((names.COLLECTIVE_GROUP, str(group_name)),)
+    phase = _phase(f"collective: {name}", holds_up_the_step())
+    # The device does not wait for an asynchronous launch, so there is nothing to time there.
+    return phase, phase.begin(attributes, on_device=blocks)
+
+
+@uncompiled
+def _begin_wait(work: object) -> tuple[Phase, Entry]:
+    call = _waiting.call
+    if call is not None and call[0] is work:
+        _waiting.call = None
+        return call[1:]
+    _end_blocking_call()
+    name = _launched.get(weakref.ref(work))
+    clock.awaits(work)
+    phase = _phase(f"wait: {name or 'collective'}", holds_up_the_step())
+    return phase, phase.begin(((names.COLLECTIVE_NAME, name),) if name else ())
+
+
+def _end_blocking_call() -> None:
+    """Only an interrupt between a launch and its wait leaves one open."""
+    if (call := _waiting.call) is not None:
+        _waiting.call = None
+        call[1].end(call[2])
+
+
+@uncompiled
+def _remember(work: object, name: str) -> None:
+    with guard("following a collective"):
+        _launched[weakref.ref(work, _launched.pop)] = name
+        if clock.running and holds_up_the_step():
+            clock.launched(work)
+
+
+def _timed_launch(launch: Any, name: str, input_at: int | None) -> Callable[..., Any]:
+    @see_through
+    def timed(group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        tensors = args[input_at] if input_at is not None and input_at < len(args) else None
+        options = args[-1] if args else kwargs.get("opts")
+        blocks = getattr(options, "asyncOp", True) is False
+        phase, entry = _begin_call(name, group, tensors, blocks)
+        try:
+            work = launch(group, *args, **kwargs)
+        except BaseException as error:
+            phase.end(entry, error)
+            raise
+        if type(work) is dist.Work:
+            if blocks and sys._getframe(1).f_globals.get("__name__") == _TORCHS_FUNCTIONS:
+                _waiting.call = (work, phase, entry)
+                return work
+            _remember(work, name)
+        phase.end(entry)
+        return work
+
+    return timed
+
+
+def _timed_wait(wait: Any) -> Callable[..., Any]:
+    @see_through
+    def timed(work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        phase, entry = _begin_wait(work)
+        return phase.run(wait, (work, *args), kwargs, entry)
+
+    return timed
+
+
+class _TimedMethod:
+    """A method that is timed on its own class only.
+
+    For a subclass written in Python, C++ would take our wrapper for an override, and call it again.
+    """
+
+    def __init__(self, owner: type, name: str, timed_of: Callable[[Any], Any]) -> None:
+        self._owner, self._method = owner, vars(owner)[name]
+        self._timed = timed_of(getattr(owner, name))
+
+    @see_through
+    def __get__(self, instance: object, kind: type | None = None) -> Any:
+        if type(instance) is self._owner and thread.inside != "compile":
+            return MethodType(self._timed, instance)
+        return self._method.__get__(instance, kind)
+
+
+def _timed_broadcast(broadcast: Callable[..., Any]) -> Callable[..., Any]:
+    """DDP's broadcast of buffers. With batch norm, this is where ranks wait for a slow loader."""
+
+    @see_through
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or len(args) < 2:
+            return broadcast(*args, **kwargs)
+        phase, entry = _begin_call("broadcast", args[0], args[1], blocks=True)
+        return phase.run(broadcast, args, kwargs, entry)
+
+    return timed
+
+
+def install(patches: Patches) -> None:
+    if not dist.is_available():
+        return
+
+    def time_functional(module: ModuleType) -> None:
+        timed = timed_as(_phase("wait: collective", True), patches)
+        patches.wrap(module.AsyncCollectiveTensor, "trigger_wait", timed)
+        patches.wrap(module.AsyncCollectiveTensor, "wait", timed)
+
+    patches.on_undo(_end_blocking_call)
+    patches.replace(dist.Work, "wait", _TimedMethod(dist.Work, "wait", _timed_wait))
+    for method, (name, input_at) in _METHODS.items():
+        if method in vars(dist.ProcessGroup):
+            timed_of = functools.partial(_timed_launch, name=name, input_at=input_at)
+            timed = _TimedMethod(dist.ProcessGroup, method, timed_of)
+            patches.replace(dist.ProcessGroup, method, timed)
+    patches.wrap(dist, "_broadcast_coalesced", _timed_broadcast)
+    patches.when_imported("torch.distributed._functional_collectives", time_functional)

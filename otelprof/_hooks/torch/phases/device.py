@@ -1,0 +1,339 @@
+"""Times steps and phases on a CUDA device with pooled events, and samples its memory.
+
+An event is recorded wherever the innermost phase changes, so the time from one event to the next
+belongs to one phase, and nested phases need no subtraction. Events are read once they are done.
+
+An event between an asynchronous collective's launch and the next kernel can keep the two from
+overlapping. None is recorded there, and a step that would have needed one keeps only its length.
+
+This calls torch's bindings directly: the wrappers in `torch.cuda` cost several times as much.
+"""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import _C as bindings
+
+from otelprof._core import attributes as names
+from otelprof._core.guard import guard, raised_by_signal
+from otelprof._hooks.patching import Patches
+from otelprof._hooks.torch.uncompiled import see_through, uncompiled
+from otelprof._record import annotations
+from otelprof._record.current import current
+from otelprof._spool.records import Annotated
+from otelprof._spool.writer import Journal
+
+MAX_EVENTS_IN_STEP = 4096
+# A host with few kernels to launch gets this far ahead before the driver's queue holds it back.
+MAX_UNREAD_STEPS = 120
+_MAX_UNREAD_EVENTS = 8 * MAX_EVENTS_IN_STEP
+# Several steps are read together, from warm caches, and well before the shipper lets them go.
+_READ_TOGETHER, _READ_EVERY_S = 16, 0.25
+_MEMORY_EVERY_S = 1.0
+_DEFAULT_STREAM = 0
+_COMPUTING = ("forward", "backward", "optimizer")
+
+# An event, and the phase that runs from it to the next.
+_Mark = tuple[Any, str | None]
+
+
+class _Step(NamedTuple):
+    journal: Journal
+    number: int
+    lap: int
+    marks: list[_Mark]
+    began: Any
+
+
+def used_devices() -> list[int]:
+    """Those with a context. Touching any other would make one, which takes hundreds of MB."""
+    if not torch.cuda.is_initialized():
+        return []
+    devices = range(torch.cuda.device_count())
+    return [device for device in devices if torch._C._cuda_hasPrimaryContext(device)]
+
+
+def main_device() -> int | None:
+    """The current device if the job uses it, else the first that it does."""
+    if not (devices := used_devices()):
+        return None
+    chosen: int = torch.cuda.current_device()
+    return chosen if chosen in devices else devices[0]
+
+
+def is_capturing() -> bool:
+    if clock.captures:
+        return True
+    on_used = (index := main_device()) is not None and index == torch.cuda.current_device()
+    return on_used and bool(bindings._cuda_isCurrentStreamCapturing())
+
+
+def _sample_memory() -> None:
+    for device in used_devices():
+        stats = torch.cuda.memory_stats_as_nested_dict(device)
+        if "allocated_bytes" in stats:
+            allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+            annotations.record_memory(
+                f"cuda:{device}", allocated["current"], reserved["current"], allocated["peak"]
+            )
+
+
+def _between(start: Any, end: Any) -> int:
+    return max(int(start.elapsed_time(end) * 1e6), 0)
+
+
+class DeviceClock:
+    """Follows the stream that is current when an outermost phase begins. Never raises or waits."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        current.timed_devices.clear()
+        self.running = False
+        # Graph captures under way on any thread. Querying an event during one would abort it.
+        self.captures = 0
+        self._failed = False
+        self._device = 0
+        self._stream: Any = None
+        self._stream_handle: int | None = None
+        # A phase of this step has shown which stream the job computes on.
+        self._stream_shown = False
+        self._open: list[str] = []
+        # The id of an asynchronous collective that no kernel is known to follow yet, or 0, and
+        # how many of the open phases are older than it.
+        self._launch = self._open_before_launch = 0
+        # A step's last event is the next one's first, so it is pooled with the next.
+        self._marks: list[_Mark] = []
+        # The event with which the step began, if that is known, and whose step it is.
+        self._began: Any = None
+        self._journal: Journal | None = None
+        self._whole = True
+        self._unread: deque[_Step] = deque()
+        self._unread_events = 0
+        self._pool: list[Any] = []
+        self._read_due = self._memory_due = 0.0
+
+    @uncompiled
+    def enter(self, phase: str, only_nested: bool = False) -> bool:
+        """Returns whether to call `leave`."""
+        try:
+            if self.captures or (only_nested and not self._open):
+                return False
+            handle = bindings._cuda_getCurrentRawStream(self._device)
+            if handle != _DEFAULT_STREAM and self._capturing():
+                return False
+            # Batches are often fetched on a side stream, and it is the main one that waits.
+            if phase != "data" or self._stream is None:
+                if handle != self._stream_handle:
+                    if self._open:
+                        return False  # Work there holds the step up only where it is awaited.
+                    self._follow_current_stream()
+                self._stream_shown = phase != "data"
+            self._open.append(phase)
+            self._mark()
+        except Exception as error:
+            self._fail(error)
+        return self.running
+
+    def launched(self, work: object) -> None:
+        self._launch, self._open_before_launch = id(work), len(self._open)
+
+    def awaits(self, work: object) -> None:
+        """Nothing that is launched from here on could overlap it."""
+        if self._launch == id(work):
+            self._launch = 0
+
+    @uncompiled
+    def leave(self) -> None:
+        if not self._open:
+            return
+        try:
+            if self._open.pop() in _COMPUTING and len(self._open) >= self._open_before_launch:
+                self._launch = 0
+            self._open_before_launch = min(self._open_before_launch, len(self._open))
+            if self.captures or (self._stream_handle != _DEFAULT_STREAM and self._capturing()):
+                self._whole = False
+            else:
+                self._mark()
+        except Exception as error:
+            self._fail(error)
+
+    def begin_step(self) -> None:
+        """Of the work since the last step ended, only the last batch's fetch is this step's."""
+        if not self.running:
+            return
+        try:
+            marks = self._marks
+            others = (at + 1 for at, (_, phase) in enumerate(marks) if phase not in (None, "data"))
+            earlier = max(others, default=0) if self._whole else len(marks)
+            self._pool += [event for event, _ in marks[1:earlier]]
+            del marks[:earlier]
+            self._began, self._journal, self._whole = None, current.journal, True
+            if not (self._launch or self._capturing()):
+                self._began = self._mark_boundary()
+                self._read_finished()
+        except Exception as error:
+            self._fail(error)
+
+    def end_step(self, number: int, lap: int) -> None:
+        try:
+            # Only a signal's exception, or a step that ends inside a phase, leaves one open.
+            self._open.clear()
+            self._open_before_launch = 0
+            if not self.running:
+                self.look_for_device()
+                self.begin_step()
+            elif self._launch or self._capturing():
+                self._marks, self._began, self._whole = [], None, False
+                if not self._capturing():
+                    self._read_if_due()
+            else:
+                self._close_marks(number, lap)
+                self._read_if_due()
+        except Exception as error:
+            self._fail(error)
+
+    def finish(self) -> None:
+        if self.running and not self._capturing():
+            self._read_finished()
+
+    def look_for_device(self) -> None:
+        if not self._failed and (index := main_device()) is not None:
+            self._device = index
+            current.timed_devices[:], self.running = used_devices(), True
+
+    def _follow_current_stream(self) -> None:
+        self._stream = torch.cuda.current_stream(self._device)
+        self._stream_handle = self._stream.cuda_stream
+
+    def _capturing(self) -> bool:
+        if self.captures:
+            return True
+        # This asks the current device, so it must be the one known to have a context.
+        on_ours = bindings._cuda_getDevice() == self._device
+        return on_ours and bool(bindings._cuda_isCurrentStreamCapturing())
+
+    def _mark(self) -> None:
+        if self._launch or len(self._marks) >= MAX_EVENTS_IN_STEP:
+            self._whole = False
+            return
+        event = self._pool.pop() if self._pool else bindings._CudaEventBase(enable_timing=True)
+        event.record(self._stream)
+        self._marks.append((event, self._open[-1] if self._open else None))
+
+    def _mark_boundary(self) -> Any:
+        # A graph's replay has no phases.
+        unused, self._stream_shown = not (self._stream_shown or self._open), False
+        if unused and bindings._cuda_getCurrentRawStream(self._device) != self._stream_handle:
+            self._follow_current_stream()
+        if len(self._marks) >= MAX_EVENTS_IN_STEP:
+            self._whole = False
+            self._marks.pop()
+        self._mark()
+        return self._marks[-1][0]
+
+    def _close_marks(self, number: int, lap: int) -> None:
+        ended = self._mark_boundary()
+        marks, began, whole, journal = self._marks, self._began, self._whole, self._journal
+        self._marks, self._began, self._whole = [marks[-1]], ended, True
+        self._journal = current.journal
+        # The newest step gives way, or a host that stays far ahead would never have one to read.
+        room = len(self._unread) < MAX_UNREAD_STEPS and self._unread_events < _MAX_UNREAD_EVENTS
+        # The journal differs if another profiler ran in the middle of this step.
+        if not room or began is None or journal is None or journal is not current.journal:
+            self._pool += [event for event, _ in marks[1:-1]]
+            return
+        if not whole:
+            # Some of its phases would pass for all, so only its length is kept.
+            self._pool += [event for event, _ in marks[1:-1] if event is not began]
+            marks = [(began, None), (ended, None)]
+        self._unread.append(_Step(journal, number, lap, marks, began))
+        self._unread_events += len(marks)
+
+    def _read_if_due(self) -> None:
+        if (now := time.monotonic()) >= self._read_due or len(self._unread) >= _READ_TOGETHER:
+            self._read_due = now + _READ_EVERY_S
+            self._read_finished()
+            if now >= self._memory_due:
+                self._memory_due = now + _MEMORY_EVERY_S
+                _sample_memory()
+
+    def _read_finished(self) -> None:
+        while self._unread:
+            journal, number, lap, marks, began = self._unread[0]
+            # Newest first, as the most likely to be pending. They may be on several streams.
+            for event, _ in reversed(marks):
+                if not event.query():
+                    return
+            self._unread.popleft()
+            self._unread_events -= len(marks)
+            totals = {names.STEP_DEVICE_DURATION: _between(began, marks[-1][0])}
+            for (start, phase), (end, _) in pairwise(marks):
+                if phase is not None:
+                    name = names.PHASE_DEVICE_DURATIONS[phase]
+                    totals[name] = totals.get(name, 0) + _between(start, end)
+            self._pool += [event for event, _ in marks[:-1]]
+            journal.note(Annotated(tuple(totals.items()), step=number, lap=lap))
+
+    def _fail(self, error: Exception) -> None:
+        self.reset()
+        # After a signal's exception, the next step looks for the device again.
+        self._failed = not raised_by_signal(error)
+        with guard("timing phases on the device"):
+            raise error
+
+
+clock = DeviceClock()
+
+
+def _stop_in_child() -> None:
+    # The events are kept, because freeing them calls CUDA, which a forked child must not.
+    clock.running = False
+
+
+os.register_at_fork(after_in_child=_stop_in_child)
+
+
+def _before_capture(begin: Callable[..., Any]) -> Callable[..., Any]:
+    @see_through
+    def capture_begin(*args: Any, **kwargs: Any) -> Any:
+        clock.captures += 1
+        try:
+            return begin(*args, **kwargs)
+        except BaseException:
+            clock.captures = max(clock.captures - 1, 0)
+            raise
+
+    return capture_begin
+
+
+def _after_capture(end: Callable[..., Any]) -> Callable[..., Any]:
+    @see_through
+    def capture_end(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return end(*args, **kwargs)
+        finally:
+            clock.captures = max(clock.captures - 1, 0)
+
+    return capture_end
+
+
+def _end_step() -> None:
+    if current.session is not None:
+        clock.end_step(current.session.step_num, current.session.lap)
+
+
+def install(patches: Patches) -> None:
+    patches.on_undo(clock.reset)
+    patches.wrap(torch.cuda.CUDAGraph, "capture_begin", _before_capture)
+    patches.wrap(torch.cuda.CUDAGraph, "capture_end", _after_capture)
+    patches.on_undo(annotations.before_step_ends(_end_step, current.timed_devices))
+    patches.on_undo(annotations.after_a_break(clock.begin_step))
+    patches.on_undo(annotations.before_stop(lambda seconds: clock.finish()))
+    clock.look_for_device()

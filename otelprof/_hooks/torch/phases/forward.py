@@ -1,0 +1,186 @@
+"""The forward phase: each call of a module that is not inside another.
+
+torch's global module hooks would slow every nested call, and the compiler would trace them. So we
+stand in for `Module._call_impl`, as `outermost.py` describes.
+
+Compiled code checks that `Module` is as it was when it was compiled. Once anything is compiled,
+we therefore leave `Module` alone, and stand in only on the classes that the job calls outermost.
+"""
+
+import functools
+import operator
+import sys
+import weakref
+from collections.abc import Callable
+from types import FrameType, MethodType, ModuleType
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+
+from otelprof._core.guard import guard
+from otelprof._hooks.patching import Patches
+from otelprof._hooks.torch.phases import outermost
+from otelprof._hooks.torch.phases.outermost import FORWARD, OUTERMOST
+from otelprof._hooks.torch.phases.timing import NO_GRAPH_TASK, graph_task, thread
+from otelprof._hooks.torch.uncompiled import compiler_is_watching, see_through, uncompiled
+from otelprof._record.annotations import before_step_ends
+
+_MODULE_CALL = Module._wrapped_call_impl.__code__
+_MAX_SCOUTED_EVENTS = 200_000
+
+
+@uncompiled
+def _is_outermost() -> bool:
+    # On autograd's threads, a module is an activation checkpoint's recomputation.
+    return thread.inside in OUTERMOST and graph_task() == NO_GRAPH_TASK
+
+
+class _TimedCallImpl:
+    __slots__ = ("_function",)
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # cloudpickle saves a class's attributes, for a process that may not have otelprof.
+        return operator.getitem, ((self._function,), 0)
+
+    @see_through
+    def __get__(self, module: Any, kind: type | None = None) -> Any:
+        if module is None:
+            return self._function
+        if is_dynamo_compiling():
+            return functools.partial(self._function, module)
+        if sys._getframe(1).f_code is _MODULE_CALL and _is_outermost():
+            return MethodType(self._timed, module)
+        return MethodType(self._function, module)
+
+    @see_through
+    def _timed(self, /, *args: Any, **kwargs: Any) -> Any:
+        return FORWARD.run(self._function, args, kwargs)
+
+
+class _TimedCompiledCall:
+    """Stands in for what `module.compile()` left on a module, which goes round `_call_impl`."""
+
+    def __init__(self, compiled: Callable[..., Any]) -> None:
+        self.__wrapped__ = compiled
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("__wrapped__"), name)
+
+    @see_through
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and _is_outermost():
+            return FORWARD.run(self.__wrapped__, args, kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+
+def _stand_in(patches: Patches, kind: Any) -> None:
+    if not isinstance(vars(kind).get("_call_impl"), _TimedCallImpl):
+        patches.replace(kind, "_call_impl", _TimedCallImpl(kind._call_impl))
+
+
+class _Scout:
+    """Watches one step with Python's profiling hook, to learn which modules are outermost."""
+
+    def __init__(self, patches: Patches) -> None:
+        self._stop_asking: Callable[[], None] | None = None
+        self._patches = patches
+        self._events_left = 0
+        self._compiled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        patches.on_undo(self._release)
+
+    def want(self) -> None:
+        self._stop_asking = self._stop_asking or before_step_ends(self.look)
+
+    def look(self) -> None:
+        """End the look that is under way, or begin one if the hook is free."""
+        if sys.getprofile() == self._see:
+            self._finish()
+        elif sys.getprofile() is None:
+            self._events_left = _MAX_SCOUTED_EVENTS
+            sys.setprofile(self._see)
+
+    def pause(self) -> None:
+        if sys.getprofile() == self._see:
+            sys.setprofile(None)
+
+    @see_through
+    def _see(self, frame: FrameType, event: str, argument: object) -> None:
+        self._events_left -= 1
+        if self._events_left < 0 or not self._patches.active:
+            self._finish()
+        elif frame.f_code is _MODULE_CALL and event == "call":
+            outermost_call = _is_outermost()
+            if outermost_call and not compiler_is_watching():
+                self._adopt(frame.f_locals["self"])
+
+    @uncompiled
+    def _adopt(self, module: Any) -> None:
+        with guard("timing a module"):
+            compiled = vars(module).get("_compiled_call_impl")
+            if compiled is None:
+                _stand_in(self._patches, type(module))
+            elif not isinstance(compiled, _TimedCompiledCall):
+                vars(module)["_compiled_call_impl"] = _TimedCompiledCall(compiled)
+                self._compiled[id(module)] = module
+
+    @uncompiled
+    def _finish(self) -> None:
+        self.pause()
+        stop_asking, self._stop_asking = self._stop_asking, None
+        if stop_asking is not None:
+            stop_asking()
+
+    def _release(self) -> None:
+        self._finish()
+        for module in list(self._compiled.values()):
+            if isinstance(timed := vars(module).get("_compiled_call_impl"), _TimedCompiledCall):
+                vars(module)["_compiled_call_impl"] = timed.__wrapped__
+
+
+def install(patches: Patches) -> None:
+    on_every_module, scout = Patches(), _Scout(patches)
+    patches.on_undo(on_every_module.undo)
+
+    def make_way() -> None:
+        if on_every_module.active:
+            on_every_module.undo()
+            scout.want()
+
+    def tracing(convert: Callable[..., Any]) -> Callable[..., Any]:
+        def convert_without_us(*args: Any, **kwargs: Any) -> Any:
+            make_way()
+            scout.pause()
+            return convert(*args, **kwargs)
+
+        return convert_without_us
+
+    def decorating(decorate: Callable[..., Any]) -> Callable[..., Any]:
+        @see_through
+        def decorate_without_us(context: Any, /, *args: Any, **kwargs: Any) -> Any:
+            fn = args[0] if args else None
+            # `module.compile()`: the compiler decides now, from the code's file, where to begin.
+            if type(fn) is MethodType and fn.__func__ is vars(Module)["_call_impl"]:
+                make_way()
+            return decorate(context, *args, **kwargs)
+
+        return decorate_without_us
+
+    def watch_decorator(frames: ModuleType) -> None:
+        patches.wrap(frames._TorchDynamoContext, "__call__", decorating)
+
+    def watch(converter: ModuleType) -> None:
+        patches.wrap(converter, "_compile", tracing)
+        # Strict export and ahead-of-time compilation begin here instead.
+        patches.wrap(converter, "get_traced_fn", tracing)
+        if converter.input_codes.seen:
+            make_way()
+            scout.look()
+
+    patches.when_imported("torch._dynamo.convert_frame", watch)
+    patches.when_imported("torch._dynamo.eval_frame", watch_decorator)
+    if on_every_module.active and not outermost.stand_in(on_every_module):
+        _stand_in(on_every_module, Module)

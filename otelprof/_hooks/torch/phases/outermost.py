@@ -1,0 +1,66 @@
+"""Stands in for `Module._call_impl` on an outermost call, at no cost to the calls inside it.
+
+Any test made in every call would cost a microsecond a module. So the stand-in is a copy of torch's
+function that has our code between outermost calls, and torch's own during one. Either code gives
+the same result, whichever thread meets it.
+"""
+
+import functools
+from types import FunctionType, ModuleType
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+
+from otelprof._hooks.patching import Patches
+from otelprof._hooks.torch.phases.timing import NO_GRAPH_TASK, Phase, graph_task, thread
+from otelprof._hooks.torch.uncompiled import see_through
+from otelprof._record.current import current
+
+FORWARD = Phase("forward")
+# An optimizer's closure runs the model. Under any other phase, a module is that phase's work.
+OUTERMOST = (None, "optimizer")
+
+
+@see_through
+def _call_impl(self: Any, /, *args: Any, _otelprof: Any, **kwargs: Any) -> Any:
+    # This runs with torch's globals, so all that it needs comes as a default.
+    return _otelprof(self, args, kwargs)
+
+
+def stand_in(patches: Patches) -> bool:
+    """False if someone else has replaced the function with one that cannot be copied."""
+    real = vars(Module)["_call_impl"]
+    if type(real) is not FunctionType or real.__closure__ or real.__kwdefaults__:
+        return False
+    ours, torchs = _call_impl.__code__, real.__code__
+    copy = FunctionType(ours, real.__globals__, argdefs=real.__defaults__)
+
+    @see_through
+    def call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_dynamo_compiling() or not patches.active:
+            return real(module, *args, **kwargs)
+        # In a backward pass, a module is an activation checkpoint's recomputation.
+        recomputes = graph_task() != NO_GRAPH_TASK
+        if not recomputes and thread.ident != current.stepping_thread:
+            return real(module, *args, **kwargs)
+        try:
+            copy.__code__ = torchs
+            if recomputes or thread.inside not in OUTERMOST:
+                return real(module, *args, **kwargs)
+            return FORWARD.run(real, (module, *args), kwargs)
+        finally:
+            if patches.active:
+                copy.__code__ = ours
+
+    def correct(compiler: ModuleType) -> None:
+        # On import, the compiler takes what it finds for torch's own function, and keeps it.
+        if getattr(compiler, "unpatched_nn_module_call_impl", None) is copy:
+            vars(compiler)["unpatched_nn_module_call_impl"] = real
+
+    patches.when_imported("torch._dynamo.utils", correct)
+    copy.__kwdefaults__ = {"_otelprof": call}
+    patches.replace(Module, "_call_impl", functools.update_wrapper(copy, real))
+    # `module.compile()` keeps the function that it found.
+    patches.on_undo(lambda: setattr(copy, "__code__", torchs))
+    return True

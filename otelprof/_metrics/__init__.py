@@ -1,0 +1,1 @@
+"""The metrics' definitions, their meters and their export."""

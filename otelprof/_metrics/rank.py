@@ -1,0 +1,171 @@
+"""Turns what one rank did into measurements. No method blocks or raises."""
+
+import threading
+from collections.abc import Callable, Sequence
+
+from otelprof._core.guard import guard
+from otelprof._core.model import Attributes
+from otelprof._core.totals import DeviceTotals
+from otelprof._metrics import definitions as metric
+from otelprof._metrics.meters import Meters
+from otelprof._metrics.range_labels import RangeLabels
+from otelprof._spool.books import Books
+from otelprof._verdict.summary import StepSummary
+
+_RECORDING = guard("recording metrics")
+_MAX_DEVICES = 64
+
+
+class JobMetrics:
+    """`meters` is None where metrics are off. `wake` has the hub look at the flags.
+
+    If they are `checkpointed`, only what the owner has published is exported.
+    """
+
+    def __init__(
+        self,
+        meters: Meters | None,
+        resource: Attributes,
+        wake: Callable[["JobMetrics"], None],
+        checkpointed: bool = False,
+    ) -> None:
+        self.meters, self.resource = meters, resource
+        # Has news that should not wait for the next periodic export.
+        self.urgent = False
+        self.closing = False
+        # Another shipper may have taken over, so nothing more is exported.
+        self.abandoned = False
+        # Why the last export has to be tried again.
+        self.problem: str | None = None
+        self.closed = threading.Event()
+        # Clear while the hub waits for `publish`.
+        self.published = threading.Event()
+        self.published.set()
+        self._wake, self._checkpointed = wake, checkpointed
+        self._ranges = RangeLabels()
+        self._devices: set[str | bool] = set()
+        if meters is not None:
+            _start_at_zero(meters)
+            for name, labels in (*meters.totals.histograms, *meters.totals.gauges):
+                if name == metric.RANGE_DURATION.name:
+                    self._ranges.of(str(labels[0]))
+                elif name == metric.MEMORY_PEAK.name:
+                    self._devices.update(labels)
+
+    def record_step(self, summary: StepSummary, exemplar: tuple[bytes, bytes] | None) -> None:
+        if (meters := self.meters) is None:
+            return
+        with _RECORDING, meters.lock:
+            _count_step(meters, summary)
+            ranges_ns: dict[str, int] = {}
+            for name, duration_ns in summary.ranges_ns.items():
+                label = self._ranges.of(name)
+                ranges_ns[label] = ranges_ns.get(label, 0) + duration_ns
+            meters.observe(metric.STEP_DURATION, _seconds(summary.duration_ns), exemplar)
+            for label, duration_ns in ranges_ns.items():
+                meters.observe(metric.RANGE_DURATION, _seconds(duration_ns), exemplar, label)
+
+    def record_window(self, totals: Sequence[DeviceTotals]) -> None:
+        if (meters := self.meters) is None:
+            return
+        with _RECORDING, meters.lock:
+            meters.add(metric.WINDOWS, 1)
+            # Zeros would say that there is a device, and that it did nothing.
+            if not any(step.busy_ns or step.idle_ns for step in totals):
+                return
+            for state, total_ns in (
+                ("busy", sum(step.busy_ns for step in totals)),
+                ("idle", sum(step.idle_ns for step in totals)),
+                ("compute", sum(step.compute_ns for step in totals)),
+                ("communication", sum(step.communication_ns for step in totals)),
+                ("exposed_communication", sum(step.exposed_ns for step in totals)),
+            ):
+                meters.set(metric.WINDOW_DEVICE_TIME, _seconds(total_ns) / len(totals), state)
+
+    def record_memory(self, device: str, allocated: int, reserved: int, peak: int) -> None:
+        if len(self._devices) < _MAX_DEVICES:
+            self._devices.add(device)
+        if (meters := self.meters) is None or device not in self._devices:
+            return
+        with _RECORDING, meters.lock:
+            meters.set(metric.MEMORY_ALLOCATED, allocated, device)
+            meters.set(metric.MEMORY_RESERVED, reserved, device)
+            meters.set(metric.MEMORY_PEAK, peak, device)
+
+    def record_health(self, books: Books, spool_bytes: int, paused_s: float, stalled: bool) -> None:
+        """`books` and `paused_s` are running totals."""
+        if (meters := self.meters) is None:
+            return
+        with _RECORDING, meters.lock:
+            meters.raise_to(metric.SPANS, books.sent, "sent")
+            meters.raise_to(metric.SPANS, books.folded, "folded")
+            meters.raise_to(metric.SPANS, books.rejected, "rejected")
+            meters.raise_to(metric.SPANS, books.dropped, "dropped")
+            meters.raise_to(metric.PAUSED, float(paused_s))
+            meters.set(metric.SPOOL_SPANS, max(books.spooled, 0))
+            meters.set(metric.SPOOL_SIZE, spool_bytes)
+            meters.set(metric.STALLED, int(stalled and not self.closing))
+            if stalled and not meters.totals.stalled:
+                meters.add(metric.REMARKABLE_STEPS, 1, "stalled")
+        if stalled != meters.totals.stalled:
+            meters.totals.stalled = stalled
+            self.urgent = True
+            self._wake(self)
+
+    def ask_to_publish(self) -> threading.Event:
+        """The event is set once the latest measurements can be exported."""
+        if not self._checkpointed:
+            self.publish()
+        elif self.meters is not None and self.meters.unpublished and not self.closing:
+            self.published.clear()
+        return self.published
+
+    def publish(self) -> None:
+        if self.meters is not None:
+            self.meters.publish()
+        self.published.set()
+
+    def close(self) -> threading.Event:
+        """Ask for a last export, or after a `problem`, another. The event is set at its end."""
+        if (meters := self.meters) is None:
+            self.closed.set()
+        elif not self.closing or (self.problem and self.closed.is_set()):
+            with meters.lock:
+                # Prometheus shows a series' last value for minutes, and an ended job does not hang.
+                meters.set(metric.STALLED, 0)
+            self.closed.clear()
+            self.closing = True
+            self._wake(self)
+        return self.closed
+
+
+def _start_at_zero(meters: Meters) -> None:
+    """Prometheus misses the increase that makes a series, so rare events need one beforehand."""
+    for reason in ("slow", "failed", "non_finite", "stalled"):
+        meters.add(metric.REMARKABLE_STEPS, 0, reason)
+    meters.add(metric.COMPILATIONS, 0, False)
+
+
+def _count_step(meters: Meters, step: StepSummary) -> None:
+    meters.set(metric.STEP_NUMBER, step.number)
+    meters.add(metric.STEPS, 1)
+    if not step.disturbed:
+        meters.add(metric.STEADY_STEPS, 1)
+    if step.reason:
+        meters.add(metric.REMARKABLE_STEPS, 1, step.reason)
+    if step.samples > 0:
+        meters.add(metric.SAMPLES, step.samples)
+    if step.tokens > 0:
+        meters.add(metric.TOKENS, step.tokens)
+    if step.batch_elements > 0:
+        meters.add(metric.BATCH_ELEMENTS, step.batch_elements, step.disturbed)
+    if step.compilations > 0:
+        meters.add(metric.COMPILATIONS, step.compilations, step.disturbed)
+    for phase, duration_ns in step.phases_ns.items():
+        meters.add(metric.PHASE_TIME, _seconds(duration_ns), phase, step.disturbed)
+    rest_ns = step.duration_ns - sum(step.phases_ns.values())
+    meters.add(metric.PHASE_TIME, _seconds(rest_ns), "other", step.disturbed)
+
+
+def _seconds(duration_ns: int) -> float:
+    return max(duration_ns, 0) / 1e9

@@ -1,0 +1,1 @@
+"""Sends and receives OTLP: transports, retries, JSON and the receiver."""

@@ -1,0 +1,154 @@
+"""A small OTLP receiver on loopback, for gRPC and HTTP."""
+
+import threading
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from google.protobuf.message import DecodeError, Message
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from typing_extensions import Self
+
+from otelprof._core.errors import UsageError
+from otelprof._otlp.otlp_json import from_json
+from otelprof._otlp.quiet_grpc import grpc
+from otelprof._otlp.receiver_http import HttpServer, Route
+from otelprof._otlp.receiver_limits import (
+    MAX_REQUEST_BYTES,
+    Refusal,
+    check_json,
+    check_protobuf,
+    decompress,
+)
+
+HOST = "127.0.0.1"
+_GRACE_S = 2.0
+# A request that waited longer for its turn might be written after its sender gave up, at 10 s.
+_MAX_WAIT_S = 3.0
+_GRPC_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    404: grpc.StatusCode.UNIMPLEMENTED,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+
+
+class Receiver:
+    """Listens from construction until `close`. Port 0 picks a free port.
+
+    Callbacks run on the receiver's threads, one at a time, before the sender gets its answer.
+    One that raises OSError makes the sender try again, and a `Refusal` is passed on to it.
+    With no `on_metrics`, metrics are discarded.
+    """
+
+    def __init__(
+        self,
+        on_traces: Callable[[ExportTraceServiceRequest], object],
+        on_metrics: Callable[[ExportMetricsServiceRequest], object] | None = None,
+        *,
+        grpc_port: int = 0,
+        http_port: int = 0,
+    ) -> None:
+        self._lock = threading.Lock()
+        self._closed = False
+        traces = partial(self._take, ExportTraceServiceRequest, on_traces)
+        metrics = partial(self._take, ExportMetricsServiceRequest, on_metrics or (lambda _: None))
+        try:
+            self._http = HttpServer(
+                (HOST, http_port), {"/v1/traces": traces, "/v1/metrics": metrics}
+            )
+        except OSError as error:
+            raise _cannot_listen("HTTP", http_port, error.strerror) from None
+        self._workers = ThreadPoolExecutor(4, "otelprof-receiver")
+        self._grpc = grpc.server(
+            self._workers,
+            [
+                _service("trace.v1.TraceService", traces),
+                _service("metrics.v1.MetricsService", metrics),
+            ],
+            # By default gRPC shares a port in use, and each process gets some of the spans.
+            options=[
+                ("grpc.so_reuseport", 0),
+                ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+            ],
+        )
+        try:
+            grpc_port = self._grpc.add_insecure_port(f"{HOST}:{grpc_port}")
+        except RuntimeError:
+            self._http.server_close()
+            raise _cannot_listen("gRPC", grpc_port, "it is in use or not allowed") from None
+        self.grpc_endpoint = f"http://{HOST}:{grpc_port}"
+        self.http_endpoint = f"http://{HOST}:{self._http.server_address[1]}/v1/traces"
+        self._grpc.start()
+        threading.Thread(target=self._http.serve_forever, args=(0.1,), daemon=True).start()
+
+    def close(self) -> None:
+        """No callback runs after this returns."""
+        stopped = self._grpc.stop(_GRACE_S)
+        self._http.shutdown()
+        self._http.server_close()
+        stopped.wait()
+        with self._lock:
+            self._closed = True
+        self._workers.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _take(
+        self,
+        kind: type[Message],
+        callback: Callable[[Any], object],
+        body: bytes,
+        *,
+        as_json: bool = False,
+        compressed: bool = False,
+    ) -> None:
+        """One request at a time is unpacked, which bounds the memory that they take together."""
+        if not self._lock.acquire(timeout=_MAX_WAIT_S):
+            raise Refusal(503, "the receiver is busy")
+        try:
+            if self._closed:
+                raise OSError("the receiver is stopping")
+            callback(_parse(kind, body, as_json, compressed))
+        except OSError as error:
+            raise Refusal(503, str(error)) from None
+        finally:
+            self._lock.release()
+
+
+def _parse(kind: type[Message], body: bytes, as_json: bool, compressed: bool) -> Message:
+    try:
+        body = decompress(body) if compressed else body
+        if as_json:
+            check_json(body)
+            return from_json(body, kind)
+        check_protobuf(body, kind)
+        return kind.FromString(body)
+    except (ValueError, DecodeError, zlib.error) as error:
+        raise Refusal(400, f"the body is not OTLP: {error}") from None
+
+
+def _cannot_listen(protocol: str, port: int, reason: str | None) -> UsageError:
+    return UsageError(f"cannot listen for {protocol} on port {port}: {reason}; 0 picks a free port")
+
+
+def _service(name: str, route: Route) -> grpc.GenericRpcHandler:
+    def export(body: bytes, context: grpc.ServicerContext) -> bytes:
+        try:
+            route(body)
+            return b""
+        except Refusal as refusal:
+            code, reason = _GRPC_CODES[refusal.status], refusal.reason
+        context.abort(code, reason)
+
+    return grpc.method_handlers_generic_handler(
+        f"opentelemetry.proto.collector.{name}",
+        {"Export": grpc.unary_unary_rpc_method_handler(export)},
+    )

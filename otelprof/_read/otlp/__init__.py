@@ -1,0 +1,1 @@
+"""Reads OTLP JSON files."""

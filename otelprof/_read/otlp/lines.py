@@ -1,0 +1,222 @@
+"""OTLP JSON lines, as `otelprof receive`, `send --out` and the Collector write them.
+
+Spans arrive in any order, over any number of files, and a retry may have repeated them.
+"""
+
+from pathlib import Path
+from typing import cast, get_args
+
+import msgspec
+from msgspec import Struct
+
+from otelprof._core import attributes as names
+from otelprof._core.errors import InputError
+from otelprof._core.identity import Identity
+from otelprof._core.model import Attributes, Detail, Kind, Lane, Site, Slice, Step, Timeline, Value
+from otelprof._read.anchor import shift
+from otelprof._read.names import UNNAMED, clean_text
+from otelprof._read.otlp.documents import split_documents
+from otelprof._read.otlp.schema import ResourceSpans, Span, TracesData, plain_attributes
+from otelprof._read.source import open_source
+
+_DECODER = msgspec.json.Decoder(TracesData, strict=False)
+_KINDS = frozenset(get_args(Kind))
+_OF_LANE = (names.THREAD_ID, names.THREAD_NAME, names.TASK, names.STREAM)
+_OF_SITE = (names.PHASE, names.COLLECTIVE_NAME, names.INPUT_SHAPES, names.UNFINISHED)
+
+
+class ShippedStep(Struct):
+    """A `rank` span and what lay under it. Work outside any step has `numbered` false.
+
+    Times are as they were recorded, whatever `--shift-to-now` made of them.
+    """
+
+    step: Step
+    numbered: bool
+    trace_id: str
+    slices: list[Slice] = []
+    folded: int = 0
+
+
+class Process(Struct, eq=False):
+    identity: Identity
+    host: str | None
+    steps: list[ShippedStep] = []
+
+
+class _Fragment(Struct):
+    """One process's spans in one trace, by span id."""
+
+    roots: dict[str, ShippedStep] = {}
+    slices: dict[str, Slice] = {}
+    parents: dict[str, str] = {}
+    number: int | None = None
+    folded: int = 0
+    shift_ns: int = 0
+
+
+class OtlpLines:
+    """Collects files with `read`, then gives what all of them hold with `processes`."""
+
+    def __init__(self) -> None:
+        self.problems: list[str] = []
+        self._processes: dict[object, Process] = {}
+        self._fragments: dict[tuple[Process, str], _Fragment] = {}
+        self._lanes: dict[tuple[str, Attributes], Lane] = {}
+        self._sites: dict[tuple[str, str, Lane, Attributes], Site] = {}
+
+    def read(self, path: Path) -> int:
+        """Return how many of otelprof's spans the file has. A damaged line costs only itself."""
+        spans = sound = damaged = 0
+        first_damage = ""
+        with open_source(path) as source:
+            for number, document in split_documents(source):
+                try:
+                    spans += self.add(document)
+                    sound += 1
+                except (msgspec.MsgspecError, RecursionError) as error:
+                    damaged += 1
+                    first_damage = first_damage or f"line {number}: {error}"
+                    source.allowance.check_damage("lines", damaged, sound)
+        if damaged and not spans:
+            raise InputError(f"{path}: it is not valid OTLP JSON ({first_damage})")
+        if damaged:
+            self.problems.append(f"{path}: skipped {damaged} damaged line(s); {first_damage}")
+        if source.damage:
+            self.problems.append(f"{path}: {source.damage}")
+        return spans
+
+    def add(self, document: bytes) -> int:
+        data = _decode(document)
+        return sum(map(self._add_resource, (data.result or data).resource_spans or ()))
+
+    def processes(self) -> list[Process]:
+        orphans = 0
+        for (process, trace_id), fragment in self._fragments.items():
+            process.steps += (steps := _assemble(fragment, trace_id))
+            orphans += 0 if steps else len(fragment.slices)
+        if orphans:
+            self.problems.append(f"left out {orphans:,} span(s) whose rank span is missing")
+        self._fragments.clear()
+        for process in self._processes.values():
+            process.steps.sort(key=lambda shipped: (shipped.step.start_ns, shipped.step.end_ns))
+        return [process for process in self._processes.values() if process.steps]
+
+    def _add_resource(self, batch: ResourceSpans) -> int:
+        resource = plain_attributes(batch.resource.attributes if batch.resource else None)
+        count = 0
+        for scope in batch.scope_spans or ():
+            for span in scope.spans or ():
+                attributes = plain_attributes(span.attributes)
+                if names.KIND in attributes and span.span_id and span.start_time_unix_nano:
+                    count += 1
+                    if attributes[names.KIND] != "step":
+                        self._add_span(self._process(resource, attributes), span, attributes)
+        return count
+
+    def _process(self, resource: dict[str, Value], attributes: dict[str, Value]) -> Process:
+        rank = whole(attributes.get(names.RANK, resource.get(names.RANK))) or 0
+        run = resource.get(names.RUN_ID) or resource.get("service.name", "unnamed")
+        host, attempt = resource.get("host.name"), resource.get(names.RUN_ATTEMPT)
+        key = run, attempt, rank, host, resource.get("process.pid")
+        if key not in self._processes:
+            role = resource.get(names.ROLE)
+            identity = Identity(
+                run_id=str(run),
+                attempt=whole(attempt) or 0,
+                rank=rank,
+                world_size=whole(resource.get(names.WORLD_SIZE)),
+                role=None if role is None else str(role),
+            )
+            self._processes[key] = Process(identity, None if host is None else str(host))
+        return self._processes[key]
+
+    def _add_span(self, process: Process, span: Span, attributes: dict[str, Value]) -> None:
+        trace_id, span_id = _id(span.trace_id), _id(span.span_id)
+        fragment = self._fragments.get((process, trace_id))
+        if fragment is None:
+            fragment = self._fragments[process, trace_id] = _Fragment()
+        if span_id in fragment.parents:
+            return
+        fragment.parents[span_id] = _id(span.parent_span_id)
+        fragment.folded += whole(attributes.get(names.FOLDED_COUNT)) or 0
+        if (number := whole(attributes.get(names.STEP))) is not None:
+            fragment.number = number
+
+        start_ns = span.start_time_unix_nano or 0
+        end_ns = max(start_ns, span.end_time_unix_nano or 0)
+        error = span.status.error if span.status else None
+        kind, lane = str(attributes[names.KIND]), self._lane(attributes)
+        if kind == "rank":
+            fragment.shift_ns = whole(attributes.get(names.SHIFT)) or 0
+            detail = Detail(tuple(attributes.items()), error=error)
+            step = Step(number or 0, start_ns, end_ns, lane, detail=detail)
+            fragment.roots[span_id] = ShippedStep(step, number is not None, trace_id)
+            return
+        kept = tuple((key, attributes[key]) for key in _OF_SITE if key in attributes)
+        key = span.name or UNNAMED, kind if kind in _KINDS else "other", lane, kept
+        if key not in self._sites:
+            self._sites[key] = Site(clean_text(key[0]), cast(Kind, key[1]), lane, kept)
+        piece = fragment.slices[span_id] = Slice(self._sites[key], start_ns, end_ns)
+        if error or kind == "stall":
+            piece.detail = Detail(tuple(attributes.items()), error=error)
+
+    def _lane(self, attributes: dict[str, Value]) -> Lane:
+        kept = tuple((key, attributes[key]) for key in _OF_LANE if key in attributes)
+        # A host span's device is that of its tensors.
+        device = "cpu" if names.THREAD_ID in attributes else attributes.get(names.DEVICE, "cpu")
+        key = str(device), kept
+        if key not in self._lanes:
+            self._lanes[key] = Lane(*key, nests=attributes[names.KIND] != "kernel")
+        return self._lanes[key]
+
+
+def whole(value: Value | None) -> int | None:
+    """A count or a time. Resource attributes set through the environment are strings."""
+    try:
+        return None if value is None or isinstance(value, tuple) else int(value)
+    except (ValueError, OverflowError):
+        return None
+
+
+def _id(text: str | None) -> str:
+    """Hex ids are the same in either case. Stock protobuf JSON writes base64, which is not."""
+    return (text or "") if not text or text.endswith("=") else text.lower()
+
+
+def _decode(document: bytes) -> TracesData:
+    try:
+        return _DECODER.decode(document)
+    except UnicodeDecodeError:
+        return _DECODER.decode(document.decode(errors="replace"))
+
+
+def _assemble(fragment: _Fragment, trace_id: str) -> list[ShippedStep]:
+    """Put each slice under its `rank` span, and tie kernels to what launched them."""
+    if not fragment.roots:
+        # The rank span was lost, and what lay under it says nothing true of the step's length.
+        start_ns = min(piece.start_ns for piece in fragment.slices.values())
+        end_ns = max(piece.end_ns for piece in fragment.slices.values())
+        step = Step(fragment.number or 0, start_ns, end_ns, Lane())
+        if not any(piece.site.kind == "stall" for piece in fragment.slices.values()):
+            return []
+        fragment.roots[""] = ShippedStep(step, fragment.number is not None, trace_id)
+    fallback = max(fragment.roots.values(), key=lambda shipped: shipped.step.end_ns)
+    fallback.folded = fragment.folded
+    if fragment.shift_ns:
+        steps = [shipped.step for shipped in fragment.roots.values()]
+        shift(Timeline(steps=steps, slices=list(fragment.slices.values())), -fragment.shift_ns)
+    homes = dict(fragment.roots)
+    for flow, (span_id, piece) in enumerate(fragment.slices.items(), 1):
+        if parent := fragment.slices.get(fragment.parents[span_id]):
+            parent.flow = parent.flow or flow
+            piece.cause = parent.flow
+        path = []
+        while span_id not in homes and span_id in fragment.slices:
+            homes[span_id] = fallback  # which also ends a circle of parents
+            path.append(span_id)
+            span_id = fragment.parents[span_id]
+        home = homes.get(span_id, fallback)
+        homes.update(dict.fromkeys(path, home))
+        home.slices.append(piece)
+    return list(fragment.roots.values())

@@ -1,0 +1,89 @@
+"""The parts of OTLP's JSON encoding that a report needs. Other fields are ignored."""
+
+from msgspec import Struct
+
+from otelprof._core.model import Scalar, Value
+from otelprof._core.secrets import mask_passwords
+from otelprof._read.names import clean_text
+
+
+class _Message(Struct, rename="camel", gc=False):
+    """Any field may be absent or null, and a 64-bit integer may be a number or a string."""
+
+
+class _Array(_Message):
+    values: "list[_AnyValue] | None" = None
+
+
+class _AnyValue(_Message):
+    string_value: str | None = None
+    int_value: int | None = None
+    double_value: float | None = None
+    bool_value: bool | None = None
+    array_value: _Array | None = None
+
+    def scalar(self) -> Scalar | None:
+        if self.string_value is not None:
+            return clean_text(self.string_value)
+        if self.int_value is not None:
+            return self.int_value
+        return self.bool_value if self.double_value is None else self.double_value
+
+    def plain(self) -> Value | None:
+        if self.array_value is None:
+            return self.scalar()
+        items = (item.scalar() for item in self.array_value.values or ())
+        return tuple(item for item in items if item is not None)
+
+
+class KeyValue(_Message):
+    key: str | None = None
+    value: _AnyValue | None = None
+
+
+class Status(_Message):
+    code: int | str | None = None
+    message: str | None = None
+
+    @property
+    def error(self) -> str | None:
+        failed = self.code in (2, "2", "STATUS_CODE_ERROR")
+        return mask_passwords(clean_text(self.message or "error")) if failed else None
+
+
+class Span(_Message):
+    trace_id: str | None = None
+    span_id: str | None = None
+    parent_span_id: str | None = None
+    name: str | None = None
+    start_time_unix_nano: int | None = None
+    end_time_unix_nano: int | None = None
+    attributes: list[KeyValue] | None = None
+    status: Status | None = None
+
+
+class _Resource(_Message):
+    attributes: list[KeyValue] | None = None
+
+
+class _ScopeSpans(_Message):
+    spans: list[Span] | None = None
+
+
+class ResourceSpans(_Message):
+    resource: _Resource | None = None
+    scope_spans: list[_ScopeSpans] | None = None
+
+
+class TracesData(_Message):
+    resource_spans: list[ResourceSpans] | None = None
+    # Jaeger's query API wraps its answer.
+    result: "TracesData | None" = None
+
+
+def plain_attributes(pairs: list[KeyValue] | None) -> dict[str, Value]:
+    return {
+        pair.key: value
+        for pair in pairs or ()
+        if pair.key and pair.value and (value := pair.value.plain()) is not None
+    }

@@ -1,0 +1,1 @@
+"""Reads Trace Event JSON, which torch's profiler and others write."""

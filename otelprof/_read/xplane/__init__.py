@@ -1,0 +1,1 @@
+"""Reads XPlanes, which JAX's profiler writes."""

@@ -1,1 +1,0 @@
-"""Profiles a loop that is not ours to edit: a script under `otelprof run`, or a trainer's."""

@@ -1,0 +1,84 @@
+"""How far a spool's journal has been turned into requests. Part of the spool's format."""
+
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct, field
+
+from otelprof._core.guard import warn
+from otelprof._metrics.totals import Totals
+from otelprof._ship.journal.state import State
+from otelprof._spool import folder
+from otelprof._spool.documents import Manifest
+from otelprof._spool.reader import Position
+from otelprof._spool.records import Identified
+from otelprof._spool.reserved import ReservedFile
+
+_MAX_LOSSES = 5
+
+
+class Checkpoint(Struct, kw_only=True):
+    # The manifest's, because a deleted spool is made again at the same path.
+    nonce: bytes = field(name="nonce")
+    state: State = field(name="state")
+    position: Position = field(name="position", default_factory=Position)
+    # Requests from this number on were made after the checkpoint, and will be made again.
+    next_request: int = field(name="next_request", default=0)
+    recorded: int = field(name="recorded", default=0)
+    folded: int = field(name="folded", default=0)
+    dropped: int = field(name="dropped", default=0)
+    windows_lost: int = field(name="windows_lost", default=0)
+    losses: list[str] = field(name="losses", default_factory=list)
+    # The job's shipper had metrics off, so no later one exports any.
+    no_metrics: bool = field(name="no_metrics", default=False)
+    # Of the steps that have left `state`.
+    metrics: Totals | None = field(name="metrics", default=None)
+
+    def lose(self, spans: int, why: str) -> None:
+        """Count spans that never became requests."""
+        self.recorded += spans
+        self.dropped += spans
+        self.explain(why)
+
+    def explain(self, why: str) -> None:
+        if why not in self.losses and len(self.losses) < _MAX_LOSSES:
+            self.losses.append(why)
+            warn(why)
+
+
+def load_checkpoint(spool: Path, manifest: Manifest) -> tuple[Checkpoint, bool]:
+    """The checkpoint, and whether it is known which of the stored requests it covers."""
+    fresh = Checkpoint(
+        nonce=manifest.nonce, state=State(identified=Identified(manifest.identity, shared=True))
+    )
+    file = ReservedFile(spool / folder.CHECKPOINT)
+    file.allocate()
+    try:
+        stored = msgspec.msgpack.decode(file.read(), type=Checkpoint)
+    except FileNotFoundError:
+        return fresh, True
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+        fresh.lose(1, "the checkpoint was damaged, so some spans may be missing or repeated")
+        return fresh, False
+    return stored if stored.nonce == manifest.nonce else fresh, True
+
+
+def save_checkpoint(spool: Path, checkpoint: Checkpoint) -> None:
+    """If it cannot be saved at all, shipping on without it is what makes room again."""
+    file, data = ReservedFile(spool / folder.CHECKPOINT), msgspec.msgpack.encode(checkpoint)
+    if not file.write(data):
+        file.write(msgspec.msgpack.encode(_without_ranges(data)))
+
+
+def _without_ranges(encoded: bytes) -> Checkpoint:
+    """A copy that is small enough for the reserve. It counts the ranges that it lacks as lost."""
+    checkpoint = msgspec.msgpack.decode(encoded, type=Checkpoint)
+    state, lost = checkpoint.state, 0
+    for period in (state.current, *state.settling, *state.held, state.outside):
+        lost += len(period.ranges) if period.ships or period is state.outside else 0
+        period.events_dropped += len(period.events) + len(period.late_events)
+        period.ranges, period.events, period.late_events = [], [], []
+    checkpoint.recorded += lost
+    checkpoint.dropped += lost
+    checkpoint.losses.append("the shipper ended while the spool's disk was full")
+    return checkpoint

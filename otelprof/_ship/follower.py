@@ -1,0 +1,296 @@
+"""Follows one spool: from its journal and windows to its outbox, resumably."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from otelprof._core.identity import Identity
+from otelprof._metrics.export import MetricsHub
+from otelprof._ship.checkpoint import load_checkpoint, save_checkpoint
+from otelprof._ship.journal.assembler import Assembler, last_step
+from otelprof._ship.journal.lots import Lots
+from otelprof._ship.journal.state import Period
+from otelprof._ship.measuring import Measurements
+from otelprof._ship.outbox import Outbox
+from otelprof._ship.packing import Packer
+from otelprof._ship.stalls import StallWatch
+from otelprof._ship.windows import return_memory
+from otelprof._spool import folder, locks
+from otelprof._spool.books import Books
+from otelprof._spool.capture import capture_after_slow
+from otelprof._spool.documents import Manifest, Status, read_manifest, write_document
+from otelprof._spool.reader import JournalReader
+from otelprof._spool.records import Memory
+from otelprof._verdict.summary import StepSummary
+
+_CHECKPOINT_EVERY_S = 5.0
+# Requests take several times the room of the journal that they are made from.
+_READ_AHEAD_BYTES = 4 << 20
+
+
+def claim(spool: Path, hub: MetricsHub | None = None, exemplars: bool = True) -> "Follower | None":
+    """`None` if another shipper has the spool. Raises `InputError` or `OSError`."""
+    read_manifest(spool)
+    changed_at = spool.stat().st_mtime
+    lock = locks.acquire(spool / folder.SHIPPER_LOCK)
+    if lock is None:
+        return None
+    try:
+        # Read again, because the last shipper may have finished and removed it meanwhile.
+        return Follower(spool, read_manifest(spool), lock, hub, exemplars, changed_at)
+    except BaseException:
+        lock.release()
+        raise
+
+
+class Follower:
+    def __init__(
+        self,
+        spool: Path,
+        manifest: Manifest,
+        lock: locks.Lock,
+        hub: MetricsHub | None,
+        exemplars: bool,
+        changed_at: float,
+    ) -> None:
+        self.spool, self._policy, self._lock = spool, manifest.policy, lock
+        folder.remove_drafts(spool)
+        self._checkpoint, trusted = load_checkpoint(spool, manifest)
+        checkpoint, state = self._checkpoint, self._checkpoint.state
+        self._state = state
+        self.outbox = Outbox(spool, manifest.nonce, checkpoint.next_request if trusted else None)
+        self.job_alive = locks.is_held(spool / folder.JOB_LOCK)
+        if self.job_alive and hub is not None and not hub.enabled:
+            checkpoint.no_metrics = True
+        self.measurements = Measurements(spool, hub, manifest, checkpoint, exemplars)
+        self._reader = JournalReader(spool, checkpoint.position)
+        self._assembler = Assembler(state, manifest.policy.max_events_per_step, self)
+        self._lots = Lots(state, manifest.policy.slow_step_ratio, self._on_step)
+        self._packer = Packer(spool, manifest, checkpoint, self.outbox, self.measurements.window)
+        self._stalls = StallWatch(spool, state, self._assembler, manifest.policy.stall_timeout_s)
+        self._has_job_lock = os.path.lexists(spool / folder.JOB_LOCK)
+        self._committed_segment = checkpoint.position.segment
+        self._committed_steps = state.steps_ended
+        self._committed_at = self._heard_at = time.monotonic()
+        self._seen_alive = self._owes_checkpoint = False
+        self._written: Status | None = None
+        self._step: tuple[int | None, float] = (None, 0.0)
+        self.outbox.keeps_refused = not self.job_alive
+        # A spool's age is its folder's, which attempts to deliver it must not reset.
+        self._abandoned_at = None if self.job_alive else changed_at
+        self.job_died = False
+        # Everything that the job recorded is in the outbox, or has left it.
+        self.exhausted = False
+
+    @property
+    def gone(self) -> bool:
+        """The spool was deleted. Whatever is at its path now is not ours."""
+        job_lock_gone = self._has_job_lock and not os.path.lexists(self.spool / folder.JOB_LOCK)
+        return job_lock_gone or self._lock.orphaned
+
+    @property
+    def identity(self) -> Identity:
+        return self._state.identified.identity
+
+    @property
+    def backed_up(self) -> bool:
+        """An ended job needs no room, so its journal can wait unread, and nothing is evicted."""
+        waits = not (self.job_alive or self.outbox.discards)
+        return waits and (self.outbox.size > _READ_AHEAD_BYTES or self.outbox.in_memory > 0)
+
+    @property
+    def books(self) -> Books:
+        checkpoint, outbox = self._checkpoint, self.outbox
+        with outbox.lock:
+            sent, rejected, waiting = outbox.ledger.sent, outbox.ledger.rejected, outbox.spans
+        # What is neither settled nor in a file is lost, however that came about.
+        missing = checkpoint.recorded - checkpoint.folded - sent - rejected - waiting
+        if missing > checkpoint.dropped:
+            checkpoint.dropped = missing
+            checkpoint.explain("requests were deleted from the spool, or damaged")
+        checkpoint.recorded += checkpoint.dropped - missing
+        return Books(
+            recorded=checkpoint.recorded,
+            sent=sent,
+            folded=checkpoint.folded,
+            rejected=rejected,
+            dropped=checkpoint.dropped,
+        )
+
+    def poll(self, final: bool = False) -> bool:
+        """Do a bounded piece of work, and return whether more is waiting.
+
+        With `final`, the journal is taken to end where it stands, although its job may go on.
+        """
+        self.job_alive = locks.is_held(self.spool / folder.JOB_LOCK)
+        # With the job gone, there is nobody to tell of a loss.
+        self.outbox.keeps_refused = not self.job_alive
+        waits = self.exhausted or self.gone or self.backed_up
+        if self._owes_checkpoint or (waits and self.measurements.wants_checkpoint):
+            self._commit()
+        if waits:
+            return False
+        state = self._state
+        records = [] if state.stopped else self._reader.read(job_ended=not self.job_alive)
+        if records:
+            before_ns = state.last_ns
+            self._assembler.feed(records)
+            if state.last_ns != before_ns:
+                self._heard_at = time.monotonic()
+        elif not state.stopped and (final or not self.job_alive):
+            self._end_journal(died=not final and not self._reader.blocked)
+        self._seen_alive = self.job_alive and (self._seen_alive or not records)
+
+        now_ns = self._job_clock_ns()
+        stall = self._stalls.look(now_ns, silence_counts=not self._reader.blocked)
+        # A job with no room sends no news, and steps that wait take room in the checkpoint.
+        for lot in self._lots.ready(now_ns, hurry=stall is not None or self._reader.blocked):
+            self._packer.add(lot)
+        if stall is not None:
+            self._packer.add(stall)
+        moved_on = self._reader.position.segment != self._committed_segment
+        stepped = state.steps_ended != self._committed_steps
+        aged = stepped and time.monotonic() - self._committed_at > _CHECKPOINT_EVERY_S
+        wanted = self._packer.due or self.measurements.wants_checkpoint
+        if state.stopped or stall is not None or moved_on or aged or wanted:
+            self._commit()
+        self.exhausted = state.stopped
+        return self._reader.behind and not state.stopped
+
+    def hurry(self) -> None:
+        """Put all steps that have ended into the outbox now."""
+        if not (self.exhausted or self.gone):
+            for lot in self._lots.ready(self._job_clock_ns(), hurry=True):
+                self._packer.add(lot)
+            self._commit()
+
+    def export_last_metrics(self) -> None:
+        """Starts an attempt. `measurements` has the outcome."""
+        self.measurements.health(self.books, sum(folder.file_sizes(self.spool).values()))
+        self._commit()
+        self.measurements.close()
+
+    def count_undelivered(self, keep_going: Callable[[], bool]) -> int:
+        """The spans that an ended job's spool holds. Nothing is stored, so release it next."""
+        before, self.outbox.discards = self.books, True
+        while not (self.exhausted or self.gone) and keep_going():
+            self.poll()
+        return before.spooled + self._checkpoint.recorded - before.recorded
+
+    def give_up_operators(self, why: str) -> tuple[int, int] | None:
+        """Those of the oldest window that has any. Returns the spans and unread windows lost."""
+        with self.outbox.lock:
+            waiting = self.outbox.spans
+            if self.outbox.thin_oldest():
+                lost = waiting - self.outbox.spans
+                self._checkpoint.dropped += lost
+                self._checkpoint.explain(why)
+                self._commit()
+                return lost, 0
+        # Its reader counts it as lost.
+        for name in folder.file_sizes(self.spool, folder.WINDOW_PREFIX):
+            with contextlib.suppress(OSError):
+                (self.spool / name).unlink()
+                return 0, int("." not in name)
+        return None
+
+    def report(self, problem: str | None, done: bool = False) -> None:
+        """Tell the job, and the metrics, how things stand."""
+        books, checkpoint = self.books, self._checkpoint
+        self.measurements.health(books, sum(folder.file_sizes(self.spool).values()))
+        state, refusal = self._state, self.outbox.ledger.refusal
+        step = state.current if state.current.number is not None else last_step(state)
+        if step is not None and step.number != self._step[0]:
+            self._step = (step.number, time.time())
+        status = Status(
+            books=books,
+            windows_lost=checkpoint.windows_lost,
+            problem=problem if len(self.outbox) else self.measurements.problem,
+            losses=checkpoint.losses + ([refusal] if refusal else []),
+            done=done,
+            metrics_unsent=self.measurements.unsent and not self.outbox.spans,
+            identity=self.identity,
+            step=self._step[0],
+            step_seen_at=self._step[1],
+            step_s=state.pace.usual_ns / 1e9,
+        )
+        if status != self._written and not self.gone:
+            with contextlib.suppress(OSError):
+                write_document(self.spool / folder.STATUS, status)
+                self._written = status
+
+    def release(self, remove: bool = False) -> None:
+        self.outbox.close()
+        gone = self.gone
+        if not (gone or remove):
+            self.outbox.store_again()
+        self.measurements.release(spool_deleted=gone)
+        if remove and not gone:
+            folder.remove_spool(self.spool)
+        elif self._abandoned_at is not None and not gone:
+            with contextlib.suppress(OSError):
+                os.utime(self.spool, (time.time(), self._abandoned_at))
+        self._lock.release()
+
+    def lost(self, spans: int, why: str) -> None:
+        self._checkpoint.lose(spans, why)
+
+    def saw_memory(self, memory: Memory) -> None:
+        self.measurements.memory(memory)
+
+    def _job_clock_ns(self) -> int:
+        return self._state.last_ns + int((time.monotonic() - self._heard_at) * 1e9)
+
+    def _end_journal(self, died: bool) -> None:
+        self.job_died = died
+        if died:
+            self._assembler.job_died(self._job_clock_ns() if self._seen_alive else 0)
+        else:
+            self._assembler.job_stopped()
+
+    def _on_step(self, period: Period, summary: StepSummary) -> None:
+        self.measurements.step(period, summary)
+        if summary.reason == "slow" and self._policy.capture_after_slow and self.job_alive:
+            with contextlib.suppress(OSError):
+                capture_after_slow(
+                    self.spool,
+                    self.identity,
+                    summary.number,
+                    self._state.pace.usual_ns / 1e9,
+                    self._policy.capture_cooldown_s,
+                )
+
+    def _commit(self) -> None:
+        checkpoint, spent = self._checkpoint, self._packer.spent
+        self._packer.flush()
+        if self.gone or self.outbox.discards:
+            spent.clear()
+            self.measurements.publish()
+            return
+        # An ended job needs no room, so what a request was made from stays while it is unstored.
+        self._owes_checkpoint = not self.job_alive and self.outbox.in_memory > 0
+        if self._owes_checkpoint:
+            self.outbox.publish()
+            return
+        checkpoint.next_request = self.outbox.next_request
+        save_checkpoint(self.spool, checkpoint)
+        self.outbox.publish()
+        self.measurements.publish()
+        self._committed_segment = self._reader.position.segment
+        self._committed_steps, self._committed_at = self._state.steps_ended, time.monotonic()
+        self._reader.remove_read_segments(last_too=self._state.stopped)
+        for file in spent:
+            file.remove()
+        # The other half is for the journal, and for the window that is being saved.
+        max_bytes = self._policy.max_spool_bytes // 2 if self.job_alive else math.inf
+        with self.outbox.lock:
+            waiting = self.outbox.spans
+            if self.outbox.shrink(max_bytes):
+                checkpoint.dropped += waiting - self.outbox.spans
+                checkpoint.explain("the spool reached max_spool_bytes, or its disk is full")
+        if spent:
+            spent.clear()
+            return_memory()

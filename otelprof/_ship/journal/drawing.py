@@ -1,0 +1,169 @@
+"""Turns periods into the timeline model."""
+
+from collections.abc import Iterable
+
+from otelprof._core import attributes as names
+from otelprof._core.model import Attributes, Detail, Lane, Mark, Site, Slice, Step, Timeline, Value
+from otelprof._core.secrets import mask_passwords
+from otelprof._ship.journal.measure import phase_times
+from otelprof._ship.journal.state import Happening, Period, Recorded
+from otelprof._spool.records import Failure, Label, Thread
+
+_MAX_CACHED = 10_000
+# Shorter collections count towards the phase, and would only clutter the trace.
+_LEAST_GC_NS = 1_000_000
+
+
+def _failed(failure: Failure, time_ns: int, lane: Lane) -> tuple[Mark, str]:
+    message = mask_passwords(failure.message)
+    attributes = (
+        (names.EXCEPTION_TYPE, failure.type),
+        (names.EXCEPTION_MESSAGE, message),
+        (names.EXCEPTION_STACK, mask_passwords(failure.stack)),
+    )
+    status = f"{failure.type}: {message}" if message else failure.type
+    return Mark("exception", time_ns, lane, attributes), status
+
+
+def worth_drawing(period: Period) -> list[Recorded]:
+    """The user's ranges, and the phases that say something beside those."""
+    phases = {item.label.phase for item in period.ranges if item.label.kind == "other"}
+    named = [item for item in period.ranges if item.label.phase is None]
+    by_phase = {
+        phase: [item for item in named if phase in item.label.name.lower()]
+        for phase in phases
+        if phase is not None
+    }
+
+    def adds_something(item: Recorded) -> bool:
+        if item.label.kind == "gc":
+            return item.end_ns - item.start_ns >= _LEAST_GC_NS
+        if item.unfinished or item.attributes or item.label.kind != "other":
+            return True
+        return not any(
+            outer.thread == item.thread and outer.start_ns <= item.start_ns <= outer.end_ns
+            for outer in by_phase[item.label.phase or ""][:100]
+        )
+
+    drawn = [item for item in period.ranges if item.label.phase and adds_something(item)]
+    # Outside a step, the fetch that finds the loader empty should not make a trace by itself.
+    if period.number is None and not (named or period.events or period.folded_count):
+        return [item for item in drawn if item.unfinished or item.label.kind == "compile"]
+    return named + drawn
+
+
+def losses_of(periods: Iterable[Period]) -> dict[str, Value]:
+    losses = dict.fromkeys((names.EVENTS_DROPPED, names.FOLDED_COUNT, names.FOLDED_DURATION), 0)
+    for period in periods:
+        losses[names.EVENTS_DROPPED] += period.events_dropped
+        losses[names.FOLDED_COUNT] += period.folded_count
+        losses[names.FOLDED_DURATION] += period.folded_ns
+    return {name: count for name, count in losses.items() if count}
+
+
+class Drawing:
+    """Keeps its lanes and sites from step to step, because the encoder's caches go by them."""
+
+    def __init__(self) -> None:
+        self._lanes: dict[Thread, Lane] = {}
+        self._sites: dict[tuple[Label, Lane], Site] = {}
+
+    def lane(self, thread: Thread) -> Lane:
+        lane = self._lanes.get(thread)
+        if lane is None:
+            known = (
+                (names.THREAD_ID, thread.thread_id),
+                (names.THREAD_NAME, thread.thread_name),
+                (names.TASK, thread.task),
+            )
+            attributes = tuple((name, value) for name, value in known if value)
+            lane = self._lanes[thread] = Lane(attributes=attributes)
+        return lane
+
+    def trim(self) -> None:
+        """Only between timelines: within one, a thread must keep its lane."""
+        if len(self._lanes) + len(self._sites) > _MAX_CACHED:
+            self._lanes.clear()
+            self._sites.clear()
+
+    def slice(self, item: Recorded, offset_ns: int, lane: Lane) -> Slice:
+        label = item.label
+        site = self._sites.get((label, lane))
+        if site is None:
+            phase = ((names.PHASE, label.phase),) if label.phase else ()
+            site = self._sites[label, lane] = Site(
+                label.name or "(unnamed)", label.kind, lane, phase
+            )
+        end_ns = item.end_ns + offset_ns
+        return Slice(site, item.start_ns + offset_ns, end_ns, 0, 0, self.detail(item, end_ns, lane))
+
+    def detail(self, item: Recorded, end_ns: int, lane: Lane) -> Detail | None:
+        attributes: Attributes = item.attributes
+        if item.unfinished:
+            attributes += ((names.UNFINISHED, True),)
+        if item.failure is not None:
+            mark, status = _failed(item.failure, end_ns, lane)
+            return Detail(attributes, (mark,), status)
+        if item.label.kind == "stall":
+            return Detail(attributes, (), "the rank makes no progress")
+        return Detail(attributes) if attributes else None
+
+    def mark(self, event: Happening, offset_ns: int, lane: Lane | None = None) -> Mark:
+        lane = lane or self.lane(event.thread)
+        return Mark(event.name or "(unnamed)", event.time_ns + offset_ns, lane, event.attributes)
+
+    def step(self, period: Period, number: int, offset_ns: int) -> Step:
+        lane, end_ns = self.lane(period.thread), period.end_ns + offset_ns
+        attributes: dict[str, Value] = {}
+        if not period.supplement:
+            for phase, duration_ns in phase_times(period).items():
+                attributes[names.PHASE_DURATION.format(phase)] = duration_ns
+        attributes |= period.sums | period.attributes | losses_of([period])
+        reason = period.reason or ("capture" if period.captured else None)
+        for name, value in (
+            (names.REASON, reason or ("late_events" if period.supplement else None)),
+            (names.PAUSED, period.paused_ns),
+            (names.UNFINISHED, period.unfinished),
+        ):
+            if value:
+                attributes[name] = value
+        early = [event for event in period.events if not inside(period, event.time_ns)]
+        marks = [self.mark(event, offset_ns) for event in early + period.late_events]
+        status = period.error
+        if period.failure is not None:
+            mark, status = _failed(period.failure, end_ns, lane)
+            marks.append(mark)
+        detail = Detail(tuple(attributes.items()), tuple(marks), status)
+        alone = period.alone or period.captured or period.supplement
+        return Step(number, period.start_ns + offset_ns, end_ns, lane, period.lap, detail, alone)
+
+    def timeline(self, periods: list[Period]) -> Timeline:
+        timeline = Timeline()
+        for period in periods:
+            # One offset for all, so that a jump of the wall clock cannot make steps overlap.
+            offset_ns = periods[0].clock_offset_ns
+            if period.number is not None:
+                timeline.steps.append(self.step(period, period.number, offset_ns))
+            elif len(periods) == 1:
+                timeline.attributes = tuple(losses_of(periods).items())
+            for item in worth_drawing(period):
+                drawn = self.slice(item, offset_ns, self.lane(item.thread))
+                timeline.slices.append(keep_in(period, drawn, offset_ns))
+            for event in period.events:
+                if inside(period, event.time_ns):
+                    timeline.marks.append(self.mark(event, offset_ns))
+        return timeline
+
+
+def inside(period: Period, time_ns: int) -> bool:
+    return period.number is None or period.start_ns <= time_ns < period.end_ns
+
+
+def keep_in(period: Period, drawn: Slice, offset_ns: int) -> Slice:
+    """Another thread's range can begin an instant off its step, and mapping goes by time."""
+    if period.number is not None:
+        first_ns, last_ns = period.start_ns + offset_ns + 1, period.end_ns + offset_ns - 1
+        if not first_ns <= drawn.start_ns <= last_ns:
+            drawn.start_ns = max(min(drawn.start_ns, last_ns), first_ns)
+            drawn.end_ns = max(drawn.end_ns, drawn.start_ns)
+    return drawn

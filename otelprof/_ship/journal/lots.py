@@ -1,0 +1,193 @@
+"""Decides which periods ship, when, and together with which others."""
+
+from collections.abc import Callable, Iterator
+
+from msgspec import Struct
+
+from otelprof._core import attributes as names
+from otelprof._ship.journal import outside, ranges
+from otelprof._ship.journal.measure import device_ns, summarise
+from otelprof._ship.journal.state import Period, State
+from otelprof._spool import folder
+from otelprof._spool.records import WindowClosed
+from otelprof._verdict.summary import StepSummary
+
+_SECOND = 1_000_000_000
+# A step that has ended waits this long for news of it: callbacks, device times, a range's end.
+_SETTLE_NS = 1 * _SECOND
+_LONGEST_SETTLE_NS = 600 * _SECOND
+_DEVICE_QUIET_NS, _DEVICE_QUIET_STEPS = 10 * _SECOND, 4
+_MAX_SETTLING = 256
+_MAX_RECENT = 128
+_START_UP_STEPS = 3
+# A first step that passes either of these is taken for a job that has no steps.
+_STEPLESS_AFTER_NS = 600 * _SECOND
+_STEPLESS_AFTER_RANGES = 40_000
+_MAX_HELD_RANGES = 200_000
+_RANGES_PER_PERIOD = 10
+_ALWAYS_SHIPPED = ("died", "recovered")
+
+
+class Lot(Struct):
+    """Periods that become one timeline. `key` sets its span ids apart from those of other lots."""
+
+    key: str
+    periods: list[Period]
+    window: WindowClosed | None = None
+
+
+def key_of(period: Period) -> str:
+    return f"window {period.window}" if period.window else f"period {period.serial}"
+
+
+class Lots:
+    """`on_step` hears of every step that has ended. Its period says whether it ships."""
+
+    def __init__(
+        self, state: State, slow_step_ratio: float, on_step: Callable[[Period, StepSummary], None]
+    ) -> None:
+        self._state, self._slow_step_ratio, self._on_step = state, slow_step_ratio, on_step
+        self._held_ranges = sum(map(_weight, state.held))
+
+    def ready(self, now_ns: int, hurry: bool = False) -> Iterator[Lot]:
+        """What can ship at this time on the job's clock. With `hurry`, nothing waits for news."""
+        state = self._state
+        hurry |= state.stopped
+        while state.settling and (hurry or self._has_settled(state.settling[0], now_ns)):
+            yield from self._release(state.settling.pop(0))
+        yield from self._windows()
+        self._spill(now_ns)
+        if (period := outside.take_due(state, now_ns, hurry)) is not None:
+            yield Lot(key_of(period), [period])
+
+    def _has_settled(self, period: Period, now_ns: int) -> bool:
+        state, age_ns = self._state, now_ns - period.closed_ns
+        if len(state.settling) > _MAX_SETTLING or age_ns >= _LONGEST_SETTLE_NS:
+            return True
+        later_steps = state.steps_ended - period.ordinal
+        if age_ns < _SETTLE_NS or later_steps < state.lateness:
+            return False
+        if self._expects_device_times(period, now_ns):
+            return False
+        return later_steps > 0 or not ranges.still_open(state, period)
+
+    def _expects_device_times(self, period: Period, now_ns: int) -> bool:
+        """The job reads them as later steps end, so none come while it hangs or does other work."""
+        state = self._state
+        if (
+            not period.awaits_device
+            or period.number is None
+            or period.ordinal <= state.device_timed
+        ):
+            return False
+        step_ns = max(state.pace.usual_ns, period.end_ns - period.start_ns)
+        quiet_ns = now_ns - state.settling[-1].closed_ns
+        return quiet_ns < max(_DEVICE_QUIET_NS, _DEVICE_QUIET_STEPS * step_ns)
+
+    def _release(self, period: Period) -> Iterator[Lot]:
+        state = self._state
+        if period.window == state.abandoned_window:
+            period.window = 0
+        if period.number is not None:
+            self._judge(period, period.number)
+        if period.window:
+            period.moved += ranges.still_open(state, period)
+            state.held.append(period)
+            self._held_ranges += _weight(period)
+            if self._held_ranges > _MAX_HELD_RANGES:
+                state.abandoned_window = period.window
+                yield Lot(key_of(period), self._take_held(period.window))
+        elif period.number is None:
+            if period.ships or period.reason:
+                _pour(period, state.outside)
+        elif period.ships or period.unfinished:
+            yield Lot(key_of(period), [period])
+
+    def _judge(self, period: Period, number: int) -> None:
+        """Give a step its reason and its place in the baseline, and settle whether it ships."""
+        state = self._state
+        real = not (period.supplement or period.unfinished)
+        if real:
+            period.disturbed |= period.ordinal <= _START_UP_STEPS or period.broken
+            judged = period.reason is None and not period.disturbed
+            # A host that runs ahead has short steps, and a long one whenever it waits.
+            on_device = period.awaits_device or device_ns(period) > 0
+            duration_ns = device_ns(period) if on_device else period.end_ns - period.start_ns
+            state.pace.use_clock(on_device)
+            if judged and state.pace.is_slow(duration_ns, self._slow_step_ratio):
+                period.reason = "slow"
+                period.attributes[names.BASELINE] = state.pace.usual_ns
+            if duration_ns:
+                state.pace.add(duration_ns, period.disturbed)
+        if not period.ships and (reason := period.reason):
+            fatal = period.failure is not None and state.stopped
+            admitted = fatal or reason in _ALWAYS_SHIPPED
+            if admitted or state.quota.admit(reason, number, period.ordinal):
+                period.ships = period.alone = True
+        if real:
+            self._on_step(period, summarise(period, number))
+            state.recent.append(period.shell())
+            del state.recent[:-_MAX_RECENT]
+
+    def _windows(self) -> Iterator[Lot]:
+        state = self._state
+        busy = {period.window for period in (*state.settling, state.current)}
+        if state.held and state.held[0].window not in busy:
+            window = state.held[0].window
+            # A window's end is noted before the next period begins, if it is noted at all.
+            over = state.stopped or state.current.begun
+            if over and all(closed.window != window for closed in state.closed_windows):
+                state.closed_windows.append(_never_closed(state.held[0]))
+        for closed in [c for c in state.closed_windows if c.window not in busy]:
+            state.closed_windows.remove(closed)
+            if closed.window == state.abandoned_window and closed.file:
+                closed.loss = "a window was too long to hold"
+            yield Lot(f"window {closed.window}", self._take_held(closed.window), closed)
+            if state.held:
+                yield from self._windows()
+                return
+
+    def _take_held(self, window: int) -> list[Period]:
+        state = self._state
+        taken = [period for period in state.held if period.window == window]
+        state.held = [period for period in state.held if period.window != window]
+        self._held_ranges = sum(map(_weight, state.held))
+        return taken
+
+    def _spill(self, now_ns: int) -> None:
+        """Work that is known to be outside any step need not wait for its period's end."""
+        state, period = self._state, self._state.current
+        if period.window or not period.begun:
+            return
+        if period.number is not None:
+            if state.steps_ended or period.explicit:
+                return
+            # By its progress and not by the clock, or a first step that hangs would pass for one.
+            long = state.progress_ns - period.start_ns > _STEPLESS_AFTER_NS
+            state.stepless |= long or len(period.ranges) > _STEPLESS_AFTER_RANGES
+            if not state.stepless:
+                return
+        elif now_ns - period.start_ns < outside.EVERY_NS and len(period.ranges) < outside.BATCH:
+            return
+        _pour(period, state.outside if period.ships else Period())
+
+
+def _weight(period: Period) -> int:
+    return len(period.ranges) + len(period.events) + _RANGES_PER_PERIOD
+
+
+def _pour(period: Period, into: Period) -> None:
+    into.ranges += period.ranges
+    into.events += period.events
+    into.events_dropped += period.events_dropped
+    into.folded_count += period.folded_count
+    into.folded_ns += period.folded_ns
+    period.ranges, period.events = [], []
+    period.events_dropped = period.folded_count = period.folded_ns = 0
+
+
+def _never_closed(period: Period) -> WindowClosed:
+    """A file that is there may be half written, which its reader copes with."""
+    if not period.disturbed and period.number is not None:
+        return WindowClosed(period.window)  # No framework's profiler ran.
+    return WindowClosed(period.window, folder.window_name(period.window))

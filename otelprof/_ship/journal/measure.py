@@ -1,0 +1,95 @@
+"""Where a step's time went."""
+
+from operator import attrgetter
+
+from otelprof._core import attributes as names
+from otelprof._ship.journal.state import Period, Recorded
+from otelprof._verdict.summary import StepSummary
+
+_start_of = attrgetter("start_ns")
+
+
+def _holding_up(period: Period) -> list[Recorded]:
+    """The phases that the stepping thread ran, or had to wait for."""
+    phases = [item for item in period.ranges if item.label.phase is not None]
+    stepping = period.thread.thread_id
+    if all(item.thread.thread_id == stepping for item in phases):
+        return phases
+    backward = [item for item in phases if item.label.phase == "backward"]
+    return [
+        item
+        for item in phases
+        # A collection holds the GIL, and a backward pass runs on autograd's threads.
+        if item.thread.thread_id == stepping
+        or item.label.phase == "gc"
+        or (
+            item.label.phase in ("collective", "compile", "forward")
+            and any(outer.start_ns <= item.start_ns <= outer.end_ns for outer in backward)
+        )
+    ]
+
+
+def phase_times(period: Period) -> dict[str, int]:
+    """Each instant counts for one phase: of those that are running, the one that began last."""
+    totals = {"data": period.earlier_data_ns} if period.earlier_data_ns else {}
+    running: list[Recorded] = []
+    reached = period.start_ns
+
+    def advance(until_ns: int) -> None:
+        nonlocal reached
+        while running and reached < until_ns:
+            phase, end_ns = running[-1].label.phase or "", min(running[-1].end_ns, until_ns)
+            if end_ns > reached:
+                totals[phase] = totals.get(phase, 0) + end_ns - reached
+                reached = end_ns
+            if running[-1].end_ns <= reached:
+                running.pop()
+        reached = max(reached, until_ns)
+
+    for item in sorted(_holding_up(period), key=lambda item: (item.start_ns, -item.end_ns)):
+        advance(min(item.start_ns, period.end_ns))
+        running.append(item)
+    advance(period.end_ns)
+    return totals
+
+
+def _top_level_times(period: Period) -> dict[str, int]:
+    totals: dict[str, int] = {}
+    reached: dict[int, int] = {}
+    for item in sorted(period.ranges, key=_start_of):
+        if item.label.kind == "range" and item.start_ns >= reached.get(item.thread.lane, 0):
+            reached[item.thread.lane] = item.end_ns
+            totals[item.label.name] = totals.get(item.label.name, 0) + item.end_ns - item.start_ns
+    return totals
+
+
+def device_ns(period: Period) -> int:
+    """The step's length on the device's clock, or zero."""
+    value = period.attributes.get(names.STEP_DEVICE_DURATION)
+    return value if isinstance(value, int) else 0
+
+
+def summarise(period: Period, number: int) -> StepSummary:
+    noted = period.sums | period.attributes
+
+    def count(name: str) -> int:
+        value = noted.get(name)
+        return value if isinstance(value, int) else 0
+
+    phases = phase_times(period) if period.ranges or period.earlier_data_ns else {}
+    if noted:
+        on_device = names.PHASE_DEVICE_DURATIONS.items()
+        phases |= {phase: count(name) for phase, name in on_device if name in noted}
+    return StepSummary(
+        number=number,
+        start_ns=period.start_ns + period.clock_offset_ns,
+        duration_ns=device_ns(period) or period.end_ns - period.start_ns,
+        phases_ns=phases,
+        ranges_ns=_top_level_times(period),
+        samples=count(names.SAMPLES),
+        tokens=count(names.TOKENS),
+        batch_elements=count(names.BATCH_ELEMENTS),
+        compilations=count(names.COMPILATIONS),
+        disturbed=period.disturbed,
+        reason=period.reason,
+    )

@@ -1,0 +1,251 @@
+"""Joins the journal to a framework's window. Each range appears once, with the window's timing."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from operator import attrgetter
+from statistics import median_low
+
+from msgspec.structs import replace
+
+from otelprof._core import attributes as names
+from otelprof._core.model import Detail, Lane, Site, Slice, Step, Timeline
+from otelprof._read.names import split_volatile
+from otelprof._ship.journal.backlog import set_backlog_apart
+from otelprof._ship.journal.drawing import Drawing, inside, keep_in, worth_drawing
+from otelprof._ship.journal.state import Period, Recorded
+from otelprof._spool.records import Thread
+
+# How far the two clocks may differ once they are lined up.
+_TOLERANCE_NS = 500_000
+_FOREVER = 1 << 100
+# A framework may mangle a name that has other characters, or a space at either end.
+_PLAIN_NAME = re.compile(r"(?! )[\w .:/-]{1,200}(?<! )", re.ASCII)
+_start_of = attrgetter("start_ns")
+
+
+def merge(
+    window: Timeline, periods: list[Period], steps_before: int | None, drawing: Drawing
+) -> Timeline:
+    """Changes `window`, and returns it."""
+    if steps_before is not None:
+        window.steps = [step for step in window.steps if step.number < steps_before]
+    for period in periods:
+        # The window has its own copies of what the journal had to fold.
+        period.folded_count = period.folded_ns = 0
+    if periods:
+        _Merger(window, periods, drawing).merge(own_steps=steps_before is None)
+    set_backlog_apart(window)
+    return window
+
+
+def _joined(first: Detail | None, second: Detail | None) -> Detail | None:
+    if first is None or second is None:
+        return first or second
+    attributes = tuple(dict(first.attributes + second.attributes).items())
+    return Detail(attributes, first.marks + second.marks, second.error or first.error)
+
+
+def _line_up(pairs: list[tuple[Period | Recorded, Step | Slice]], guess_ns: int) -> int:
+    """The offset between the clocks. The framework's copy lies just inside the journal's."""
+    bounds = [(b.end_ns - a.end_ns, b.start_ns - a.start_ns) for a, b in pairs]
+    if not bounds:
+        return guess_ns
+    lowest, highest = median_low(b[0] for b in bounds), median_low(b[1] for b in bounds)
+    return guess_ns if lowest <= guess_ns <= highest else (lowest + highest) // 2
+
+
+class _Merger:
+    def __init__(self, window: Timeline, periods: list[Period], drawing: Drawing) -> None:
+        self._window, self._periods, self._drawing = window, periods, drawing
+        self._offset_ns = periods[0].clock_offset_ns
+        self._moved = {id(item): item for period in periods for item in period.moved}
+        self._lanes: dict[Thread, Lane] = {}
+        self._renamed: dict[tuple[Site, str, Lane], Site] = {}
+        self._by_thread_id: dict[object, Lane] = {}
+
+    def merge(self, own_steps: bool) -> None:
+        window = self._window
+        steps = self._pair_steps() if own_steps else {}
+        self._map_lanes(steps)
+        copies = self._pair_ranges()
+        if own_steps:
+            window.steps = [
+                self._step(period, period.number, steps.get(period.serial))
+                for period in self._periods
+                if period.number is not None
+            ]
+        if ghosts := {id(copies[key]) for key in self._moved if key in copies}:
+            window.slices = [work for work in window.slices if id(work) not in ghosts]
+        for period in self._periods:
+            # Work between explicit steps has no step of its own to keep it in.
+            bounds = self._bounds(period, steps.get(period.serial))
+            for item in worth_drawing(period):
+                if (copy := copies.get(id(item))) is not None:
+                    self._complete(copy, item)
+                else:
+                    drawn = self._drawing.slice(item, self._offset_ns, self._lane(item.thread))
+                    window.slices.append(keep_in(bounds, drawn, 0))
+            for event in period.events:
+                if inside(period, event.time_ns):
+                    mark = self._drawing.mark(event, self._offset_ns, self._lane(event.thread))
+                    if not inside(bounds, mark.time_ns):
+                        mark.time_ns = min(max(mark.time_ns, bounds.start_ns), bounds.end_ns - 1)
+                    window.marks.append(mark)
+
+    def _bounds(self, period: Period, step: Step | None) -> Period:
+        """The period on the window's clock."""
+        timed, offset_ns = (period, self._offset_ns) if step is None else (step, 0)
+        start_ns, end_ns = timed.start_ns + offset_ns, timed.end_ns + offset_ns
+        return Period(number=period.number, start_ns=start_ns, end_ns=end_ns)
+
+    def _pair_steps(self) -> dict[int, Step]:
+        """By period. A marker with no step, as after the last `step()`, is left out."""
+        markers: defaultdict[int, list[Step]] = defaultdict(list)
+        for step in self._window.steps:
+            markers[step.number].append(step)
+        paired = {}
+        for period in self._periods:
+            if period.number is not None and (found := markers[period.number]):
+                start_ns = period.start_ns + self._offset_ns
+                end_ns = period.end_ns + self._offset_ns
+                step = min(found, key=lambda s: abs(s.start_ns - start_ns) + abs(s.end_ns - end_ns))
+                found.remove(step)
+                paired[period.serial] = step
+        pairs = [(p, paired[p.serial]) for p in self._periods if p.serial in paired]
+        self._offset_ns = _line_up(list(pairs), self._offset_ns)
+        return paired
+
+    def _step(self, period: Period, number: int, marker: Step | None) -> Step:
+        step = self._drawing.step(period, number, self._offset_ns)
+        if marker is None:
+            return replace(step, lane=self._lane(period.thread))
+        detail = _joined(marker.detail, step.detail)
+        return replace(marker, lap=step.lap, detail=detail, alone=step.alone)
+
+    def _lane(self, thread: Thread) -> Lane:
+        return self._lanes.get(thread) or self._drawing.lane(thread)
+
+    def _map_lanes(self, steps: dict[int, Step]) -> None:
+        """Put a thread's ranges on the lane of its ops, so that those nest under them."""
+        lanes = {work.site.lane for work in self._window.slices if work.site.kind != "other"}
+        lanes |= {step.lane for step in self._window.steps}
+        self._by_thread_id = {dict(lane.attributes).get(names.THREAD_ID): lane for lane in lanes}
+        for period in self._periods:
+            if step := steps.get(period.serial):
+                self._by_thread_id[period.thread.thread_id] = step.lane
+        extents: dict[Thread, tuple[int, int]] = {}
+        for item in self._all_ranges():
+            first, last = extents.get(item.thread, (_FOREVER, 0))
+            extents[item.thread] = min(first, item.start_ns), max(last, item.end_ns or _FOREVER)
+        # Tasks that take turns on one thread cannot share its nesting.
+        tasks = sorted((t.thread_id, extents[t], t.lane) for t in extents if t.task is not None)
+        crossing = set()
+        reached: tuple[int, int, int] = (-1, 0, 0)
+        for thread_id, (first, last), lane_number in tasks:
+            if thread_id == reached[0] and first < reached[1]:
+                crossing |= {lane_number, reached[2]}
+            if thread_id != reached[0] or last > reached[1]:
+                reached = (thread_id, last, lane_number)
+        events = {event.thread for period in self._periods for event in period.events}
+        others = sorted({*extents, *events}, key=attrgetter("lane"))
+        taken = set()
+        for thread in [period.thread for period in self._periods] + others:
+            lane = self._by_thread_id.get(thread.thread_id)
+            # A thread's later lanes belong to free-standing ranges.
+            if lane and thread.lane not in crossing and (thread.task or lane not in taken):
+                self._lanes[thread] = lane
+                if not thread.task:
+                    taken.add(lane)
+
+    def _all_ranges(self) -> Iterator[Recorded]:
+        yield from self._moved.values()
+        for period in self._periods:
+            yield from period.ranges
+
+    def _pair_ranges(self) -> dict[int, Slice]:
+        """The window's copy of each range that has one, by the range's `id`."""
+        theirs: defaultdict[tuple[Lane | None, str], list[Slice]] = defaultdict(list)
+        ours: defaultdict[tuple[Lane | None, str], list[Recorded]] = defaultdict(list)
+        plain_names: dict[str, str] = {}
+        for item in self._all_ranges():
+            if item.label.kind == "range":
+                name = item.label.name
+                plain = plain_names.get(name) or plain_names.setdefault(
+                    name, split_volatile(name)[0]
+                )
+                ours[self._by_thread_id.get(item.thread.thread_id), plain].append(item)
+        known = {lane for lane, _ in ours}
+        for work in self._window.slices:
+            if work.site.kind == "range" and (lane := work.site.lane).device == "cpu":
+                theirs[lane if lane in known else None, work.site.name].append(work)
+        for works in theirs.values():
+            works.sort(key=_start_of)
+        for items in ours.values():
+            items.sort(key=_start_of)
+
+        pairs: list[tuple[Recorded, Slice]] = []
+        uncertain = []
+        for key, items in ours.items():
+            # On one thread, equal counts pair up in order, whatever the clocks say.
+            alone = key[0] is not None or len({item.thread.thread_id for item in items}) == 1
+            if alone and len(items) == len(theirs[key]):
+                pairs += zip(items, theirs[key], strict=True)
+            else:
+                uncertain.append(key)
+        ended = [(item, work) for item, work in pairs if item.end_ns]
+        self._offset_ns = _line_up(list(ended), self._offset_ns)
+        for key in uncertain:
+            pairs += self._pair_by_time(ours[key], theirs[key])
+        copies = {id(item): work for item, work in pairs}
+
+        used = set(map(id, copies.values()))
+        for (place, name), items in ours.items():
+            if not _PLAIN_NAME.fullmatch(name) and (
+                left := [i for i in items if id(i) not in copies]
+            ):
+                spare = [
+                    work
+                    for (other_place, other_name), works in theirs.items()
+                    if other_place is place and (place, other_name) not in ours
+                    for work in works
+                    if id(work) not in used
+                ]
+                for item, work in self._pair_by_time(left, sorted(spare, key=_start_of), True):
+                    copies[id(item)] = work
+                    used.add(id(work))
+        for item in self._all_ranges():
+            # Where a framework numbers threads in its own way, the copies show which is which.
+            if item.thread.thread_id not in self._by_thread_id and id(item) in copies:
+                self._lanes.setdefault(item.thread, copies[id(item)].site.lane)
+        return copies
+
+    def _pair_by_time(
+        self, items: list[Recorded], works: list[Slice], tight: bool = False
+    ) -> Iterator[tuple[Recorded, Slice]]:
+        """A copy lies inside its range. With `tight`, it must also fill it."""
+        index = 0
+        for item in items:
+            start_ns = item.start_ns + self._offset_ns
+            end_ns = item.end_ns + self._offset_ns if item.end_ns else _FOREVER
+            while index < len(works) and works[index].start_ns < start_ns - _TOLERANCE_NS:
+                index += 1
+            if index < len(works) and works[index].end_ns <= end_ns + _TOLERANCE_NS:
+                work = works[index]
+                slack_ns = end_ns - start_ns - (work.end_ns - work.start_ns)
+                if not tight or abs(slack_ns) <= 2 * _TOLERANCE_NS:
+                    yield item, work
+                    index += 1
+
+    def _complete(self, copy: Slice, item: Recorded) -> None:
+        """Give the window's copy what only the journal knows."""
+        site, lane = copy.site, self._lane(item.thread)
+        name = item.label.name or site.name
+        if site.name != name or site.lane is not lane:
+            key = (site, name, lane)
+            copy.site = self._renamed.get(key) or replace(site, name=name, lane=lane)
+            self._renamed[key] = copy.site
+        if item.end_ns > self._periods[-1].end_ns:
+            # The window's end cut the copy short.
+            copy.end_ns = max(copy.end_ns, item.end_ns + self._offset_ns)
+        copy.detail = _joined(copy.detail, self._drawing.detail(item, copy.end_ns, lane))

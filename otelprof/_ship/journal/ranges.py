@@ -1,0 +1,123 @@
+"""Pairs the beginnings and ends of ranges, and gives each range to a period."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from otelprof._core import attributes as names
+from otelprof._core.model import Attributes
+from otelprof._ship.journal.state import Period, Recorded, State
+from otelprof._spool.records import Failure, Label, Thread
+
+# Past this, the shortest half of a step's ranges is folded into its `rank` span.
+MAX_RANGES = 50_000
+_MAX_DEPTH = 20_000
+_MAX_OPEN_LANES = 10_000
+
+
+def open_range(
+    state: State, label: Label, thread: Thread, time_ns: int, attributes: Attributes = ()
+) -> None:
+    stack = state.open_ranges.get(thread.lane)
+    if stack is None:
+        if len(state.open_ranges) >= _MAX_OPEN_LANES:
+            abandon(state, state.open_ranges.pop(next(iter(state.open_ranges))))
+        stack = state.open_ranges[thread.lane] = []
+    elif len(stack) >= _MAX_DEPTH:
+        abandon(state, [stack.pop(0)])
+    stack.append(Recorded(label, thread, time_ns, 0, state.current.serial, attributes))
+    if label.phase == "collective":
+        count_collective(state, label, attributes)
+
+
+def count_collective(state: State, label: Label, attributes: Attributes) -> None:
+    state.collectives += 1
+    state.last_collective = str(dict(attributes).get(names.COLLECTIVE_NAME, label.name))
+
+
+def close_range(
+    state: State,
+    label: Label,
+    lane: int,
+    time_ns: int,
+    attributes: Attributes = (),
+    failure: Failure | None = None,
+) -> None:
+    """An end with no beginning is of a range that began before the profiler, and is ignored."""
+    stack = state.open_ranges.get(lane)
+    if stack and stack[-1].label == label:
+        found = stack.pop()
+    elif (elsewhere := _take_innermost(state, label, lane)) is not None:
+        found = elsewhere
+        stack = state.open_ranges[found.thread.lane]
+    else:
+        return
+    if not stack:
+        del state.open_ranges[found.thread.lane]
+    found.end_ns = time_ns if time_ns > found.start_ns else found.start_ns
+    if attributes:
+        found.attributes = tuple(dict(found.attributes + attributes).items())
+    found.failure = failure
+    file_range(state, found)
+
+
+def _take_innermost(state: State, label: Label, lane: int) -> Recorded | None:
+    # A generator may be finished by another thread than the one that started it.
+    for stack in (state.open_ranges.get(lane, []), *reversed(state.open_ranges.values())):
+        for index in reversed(range(len(stack))):
+            if stack[index].label == label:
+                return stack.pop(index)
+    return None
+
+
+def file_range(state: State, item: Recorded) -> None:
+    """A range stays with the step in which it began, unless it outlasts the next one too."""
+    period = state.current
+    if item.failure is not None and item.label.phase is None:
+        period.reason = period.reason or "failed"
+    if item.period != period.serial:
+        origin = next((p for p in reversed(state.settling) if p.serial == item.period), None)
+        if origin is None or origin.ordinal != state.steps_ended:
+            if origin is not None and origin.window:
+                origin.moved.append(item)
+            if item.period <= state.last_shipping_serial or item.unfinished:
+                state.outside.ranges.append(item)
+            return
+        period = origin
+    period.ranges.append(item)
+    if len(period.ranges) >= MAX_RANGES:
+        fold_all_but(period, MAX_RANGES // 2, _worth_in_step)
+
+
+def abandon(state: State, stack: list[Recorded]) -> None:
+    """End ranges whose real end will never be known."""
+    for item in reversed(stack):
+        file_range(state, cut_short(item, state.last_ns))
+
+
+def abandon_all(state: State) -> None:
+    while state.open_ranges:
+        abandon(state, state.open_ranges.popitem()[1])
+
+
+def cut_short(item: Recorded, time_ns: int) -> Recorded:
+    return replace(item, end_ns=max(time_ns, item.start_ns), unfinished=True)
+
+
+def still_open(state: State, period: Period) -> list[Recorded]:
+    stacks = state.open_ranges.values()
+    return [item for stack in stacks for item in stack if item.period == period.serial]
+
+
+def fold_all_but(period: Period, keep: int, worth: Callable[[Recorded], tuple[bool, int]]) -> None:
+    """Keep the ranges of most worth, and only count the others."""
+    if len(period.ranges) > keep:
+        period.ranges.sort(key=worth, reverse=True)
+        period.folded_count += len(period.ranges) - keep
+        period.folded_ns += sum(item.end_ns - item.start_ns for item in period.ranges[keep:])
+        del period.ranges[keep:]
+
+
+def _worth_in_step(item: Recorded) -> tuple[bool, int]:
+    needed = item.failure is not None or item.label.phase is not None
+    return needed, item.end_ns - item.start_ns

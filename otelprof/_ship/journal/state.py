@@ -1,0 +1,148 @@
+"""What has been read from a journal and not yet shipped. Times are the job's monotonic ones.
+
+The checkpoint stores these, so they are part of the spool's format. A field is stored under its
+`name`, or in an `array_like` class by its position. Neither may change, and a new field needs a
+default.
+"""
+
+from msgspec import Struct, field
+
+from otelprof._core.model import Attributes, Value
+from otelprof._spool.records import Failure, Identified, Label, Thread, WindowClosed
+from otelprof._verdict.baseline import Pace, Quota
+
+NO_THREAD = Thread(0, 0, "")
+
+
+class Recorded(Struct, array_like=True, gc=False):
+    """A range. Its end is zero while it is open."""
+
+    label: Label
+    thread: Thread
+    start_ns: int
+    end_ns: int
+    # The serial number of the period in which it began.
+    period: int
+    attributes: Attributes = ()
+    failure: Failure | None = None
+    unfinished: bool = False
+
+
+class Happening(Struct, array_like=True, gc=False):
+    name: str
+    thread: Thread
+    time_ns: int
+    attributes: Attributes
+
+
+class Period(Struct, kw_only=True, omit_defaults=True):
+    """A step, or with no number, work outside any step."""
+
+    serial: int = field(name="serial", default=0)
+    number: int | None = field(name="number", default=None)
+    lap: int = field(name="lap", default=0)
+    thread: Thread = field(name="thread", default=NO_THREAD)
+    start_ns: int = field(name="start_ns", default=0)
+    end_ns: int = field(name="end_ns", default=0)
+    clock_offset_ns: int = field(name="clock_offset_ns", default=0)
+
+    # From `Began`. A period also gathers what is recorded just before that.
+    begun: bool = field(name="begun", default=False)
+    ships: bool = field(name="ships", default=False)
+    window: int = field(name="window", default=0)
+    captured: bool = field(name="captured", default=False)
+    disturbed: bool = field(name="disturbed", default=False)
+    paused_ns: int = field(name="paused_ns", default=0)
+    explicit: bool = field(name="explicit", default=False)
+    awaits_device: bool = field(name="awaits_device", default=False)
+
+    ranges: list[Recorded] = field(name="ranges", default_factory=list)
+    # Ranges that began here and ship elsewhere, so that the window's copies must go.
+    moved: list[Recorded] = field(name="moved", default_factory=list)
+    events: list[Happening] = field(name="events", default_factory=list)
+    # Events about this step that came at another time.
+    late_events: list[Happening] = field(name="late_events", default_factory=list)
+    attributes: dict[str, Value] = field(name="attributes", default_factory=dict)
+    sums: dict[str, int | float] = field(name="sums", default_factory=dict)
+    events_dropped: int = field(name="events_dropped", default=0)
+    folded_count: int = field(name="folded_count", default=0)
+    folded_ns: int = field(name="folded_ns", default=0)
+    # The wait for this step's batch, where that came before the step.
+    earlier_data_ns: int = field(name="earlier_data_ns", default=0)
+    # The elements in its largest batch, whose shapes it shows, and the counts of its last.
+    largest_batch: int = field(name="largest_batch", default=0)
+    last_batch: Attributes = field(name="last_batch", default=())
+
+    failure: Failure | None = field(name="failure", default=None)
+    # A status message that no exception gave.
+    error: str | None = field(name="error", default=None)
+    reason: str | None = field(name="reason", default=None)
+    unfinished: bool = field(name="unfinished", default=False)
+    # Some of its records are missing.
+    broken: bool = field(name="broken", default=False)
+    # This rank ships it by its own decision.
+    alone: bool = field(name="alone", default=False)
+    # It adds to a step that has shipped, or will, under other ids.
+    supplement: bool = field(name="supplement", default=False)
+    # When it was closed, and how many steps had ended by then.
+    closed_ns: int = field(name="closed_ns", default=0)
+    ordinal: int = field(name="ordinal", default=0)
+
+    def shell(self) -> "Period":
+        """The same step with nothing in it."""
+        return Period(
+            number=self.number,
+            lap=self.lap,
+            thread=self.thread,
+            start_ns=self.start_ns,
+            end_ns=self.end_ns,
+            clock_offset_ns=self.clock_offset_ns,
+            ships=self.ships,
+            ordinal=self.ordinal,
+            supplement=True,
+        )
+
+
+class State(Struct, kw_only=True):
+    identified: Identified = field(name="identified")
+    labels: dict[int, Label] = field(name="labels", default_factory=dict)
+    threads: dict[int, Thread] = field(name="threads", default_factory=dict)
+    open_ranges: dict[int, list[Recorded]] = field(name="open_ranges", default_factory=dict)
+    last_ns: int = field(name="last_ns", default=0)
+    serial: int = field(name="serial", default=0)
+    steps_ended: int = field(name="steps_ended", default=0)
+    stopped: bool = field(name="stopped", default=False)
+
+    # A period goes from `current` to `settling`, and then ships, is held for its window, or ends.
+    current: Period = field(name="current", default_factory=Period)
+    settling: list[Period] = field(name="settling", default_factory=list)
+    held: list[Period] = field(name="held", default_factory=list)
+    closed_windows: list[WindowClosed] = field(name="closed_windows", default_factory=list)
+    # A window that grew too large to hold.
+    abandoned_window: int = field(name="abandoned_window", default=0)
+    outside: Period = field(name="outside", default_factory=Period)
+    # How much of its burst the outside work had used, and when. See `outside.py`.
+    outside_used: float = field(name="outside_used", default=0.0)
+    outside_used_at_ns: int = field(name="outside_used_at_ns", default=0)
+    # Shells of the steps that have left, for events that come later still.
+    recent: list[Period] = field(name="recent", default_factory=list)
+    # How many steps later a step's events have been seen to come.
+    lateness: int = field(name="lateness", default=0)
+    # The ordinal of the last step that got device times. They come in order.
+    device_timed: int = field(name="device_timed", default=0)
+    last_shipping_serial: int = field(name="last_shipping_serial", default=-1)
+    stepless: bool = field(name="stepless", default=False)
+
+    pace: Pace = field(name="pace", default_factory=Pace)
+    quota: Quota = field(name="quota", default_factory=Quota)
+    paused_ns: int = field(name="paused_ns", default=0)
+    collectives: int = field(name="collectives", default=0)
+    last_collective: str = field(name="last_collective", default="")
+    # The stepping thread's last record, and what that was when a stall was reported.
+    progress_ns: int = field(name="progress_ns", default=0)
+    stalled_at_ns: int | None = field(name="stalled_at_ns", default=None)
+    recovering: bool = field(name="recovering", default=False)
+
+    def next_serial(self) -> int:
+        self.serial += 1
+        return self.serial

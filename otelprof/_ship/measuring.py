@@ -1,0 +1,129 @@
+"""Feeds a spool's metrics, whose totals are part of its checkpoint."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from otelprof._core.identity import resource_of
+from otelprof._core.totals import DeviceTotals
+from otelprof._metrics.export import MetricsHub
+from otelprof._metrics.meters import Meters
+from otelprof._metrics.rank import JobMetrics
+from otelprof._metrics.totals import Totals
+from otelprof._ship.checkpoint import Checkpoint
+from otelprof._ship.journal.lots import Lot, key_of
+from otelprof._ship.journal.state import Period
+from otelprof._ship.placing import place
+from otelprof._spool import folder
+from otelprof._spool.books import Books
+from otelprof._spool.documents import Manifest
+from otelprof._spool.records import Memory
+from otelprof._spool.reserved import ReservedFile
+from otelprof._verdict.summary import StepSummary
+
+_MAX_EARLY_DEVICES = 64
+
+
+class Measurements:
+    """They start with the first step, window or hang, when the rank knows who it is.
+
+    With nowhere to export them they are still added up, for whoever ships the rest of the spool.
+    """
+
+    def __init__(
+        self,
+        spool: Path,
+        hub: MetricsHub | None,
+        manifest: Manifest,
+        checkpoint: Checkpoint,
+        exemplars: bool,
+    ) -> None:
+        self._spool, self._manifest = spool, manifest
+        self._hub = hub if hub is not None and hub.enabled else None
+        self._checkpoint, self._state = checkpoint, checkpoint.state
+        self._exemplars = exemplars and hub is not None and hub.takes_exemplars
+        self._job: JobMetrics | None = None
+        self._memory: dict[str, Memory] = {}
+        if checkpoint.metrics is not None:
+            self._started()
+
+    @property
+    def wants_checkpoint(self) -> bool:
+        """An export is waiting for one."""
+        return self._job is not None and not self._job.published.is_set()
+
+    @property
+    def problem(self) -> str | None:
+        """Why the last export has to be tried again."""
+        return None if self._job is None else self._job.problem
+
+    @property
+    def unsent(self) -> bool:
+        """The last export has been asked for, and has not succeeded yet."""
+        job = self._job
+        return job is not None and job.closing and (not job.closed.is_set() or bool(job.problem))
+
+    def step(self, period: Period, summary: StepSummary) -> None:
+        if (job := self._started()) is None:
+            return
+        exemplar = None
+        if period.ships and self._exemplars:
+            placement = place(Lot(key_of(period), []), self._manifest, self._state.identified)
+            trace_id = placement.trace_id(summary.number, period.lap)
+            exemplar = trace_id, placement.rank_span_id(trace_id)
+        job.record_step(summary, exemplar)
+
+    def window(self, totals: Sequence[DeviceTotals]) -> None:
+        if (job := self._started()) is not None:
+            job.record_window(totals)
+
+    def memory(self, memory: Memory) -> None:
+        if self._job is not None:
+            self._job.record_memory(memory.device, memory.allocated, memory.reserved, memory.peak)
+        elif len(self._memory) < _MAX_EARLY_DEVICES:
+            self._memory[memory.device] = memory
+
+    def health(self, books: Books, spool_bytes: int) -> None:
+        stalled = self._state.stalled_at_ns is not None
+        if (job := self._started() if stalled else self._job) is not None:
+            job.record_health(books, spool_bytes, self._state.paused_ns / 1e9, stalled)
+
+    def publish(self) -> None:
+        """The checkpoint has the totals, so they may be exported."""
+        if self._job is not None:
+            self._job.publish()
+
+    def close(self) -> None:
+        """Ask for the last export. If that has a `problem`, call this again."""
+        if self._job is not None and self._hub is not None:
+            self._job.close()
+
+    def wait(self) -> str | None:
+        """For the end of the export that `close` asked for. Returns its `problem`."""
+        if self._job is not None and self._job.closing:
+            self._job.closed.wait()
+        return self.problem
+
+    def release(self, spool_deleted: bool) -> None:
+        """The next shipper exports what is left, unless there is no spool for it to read."""
+        if self._job is not None and self._job.meters is not None:
+            self._job.meters.stop_storing()
+            if spool_deleted:
+                self._job.publish()
+                self.close()
+            else:
+                self._job.abandoned = True
+
+    def _started(self) -> JobMetrics | None:
+        checkpoint = self._checkpoint
+        if self._job is None and not checkpoint.no_metrics:
+            totals = checkpoint.metrics = checkpoint.metrics or Totals()
+            if self._hub is None:
+                self._job = JobMetrics(Meters(totals), (), lambda _: None)
+            else:
+                identity = self._state.identified.identity
+                resource = resource_of(identity, self._manifest.resource)
+                exports_file = ReservedFile(self._spool / folder.EXPORTS)
+                self._job = self._hub.job(identity, resource, (totals, exports_file))
+            while self._memory:
+                self.memory(self._memory.popitem()[1])
+        return self._job

@@ -1,0 +1,1 @@
+"""Ships saved profiles, for `otelprof send` and `otelprof watch`."""

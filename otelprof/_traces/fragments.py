@@ -1,0 +1,167 @@
+"""A timeline as fragments: one rank's part of one trace each."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from otelprof._core import attributes as names
+from otelprof._core.model import Attributes, Detail, Lane, Site, Timeline, Value
+from otelprof._core.totals import DeviceTotals
+from otelprof._traces.budget import FOLDED_BYTES, Selection, select_all, select_within
+from otelprof._traces.nesting import NO_PARENT
+from otelprof._traces.placement import Placement, root_span_id
+from otelprof._traces.span_bytes import (
+    ID_AND_TIME_BYTES,
+    REQUEST_BYTES,
+    SCOPE,
+    Describer,
+    Shared,
+    describer_for,
+    request_header,
+)
+from otelprof._traces.steps import StepWork, split_into_steps
+
+_HOST = Lane()
+_ROOT = Site("step", "step", _HOST)
+_UNKNOWN_RESOURCE_BYTES = 2048
+# The tags and lengths round a request's spans, or round one span.
+_FRAME_BYTES = 16
+# The most that `otelprof.events.dropped` adds to a span.
+_DROPPED_BYTES = 40
+
+
+class Fragment(Struct, kw_only=True):
+    trace_id: bytes
+    rank_span_id: bytes
+    # Empty if the `rank` span is a root.
+    root_span_id: bytes
+    step: int | None
+    lap: int
+    start_ns: int
+    end_ns: int
+    # Spans to send, and spans that those have absorbed.
+    span_count: int
+    folded_count: int
+    totals: DeviceTotals
+    # Even the spans that are never folded take more than the rank's share of the trace.
+    over_budget: bool
+
+    # The rest is for the encoder. First, the `step` and `rank` spans but for their ids and times.
+    root_fields: bytes | None
+    rank_fields: bytes
+    selection: Selection
+    describer: Describer
+    shared: Shared
+    shift_ns: int
+
+
+def map_timeline(timeline: Timeline, placement: Placement) -> Iterator[Fragment]:
+    """One fragment for each step, in order, then one for outside work if there is any."""
+    parts = split_into_steps(timeline)
+    parts.reverse()
+    while parts:
+        yield _fragment(parts.pop(), timeline.attributes, placement)
+
+
+def _fragment(part: StepWork, metadata: Attributes, placement: Placement) -> Fragment:
+    step, rank, shift_ns = part.step, placement.identity.rank, placement.shift_ns
+    detail = (step and step.detail) or Detail()
+    describer = describer_for(placement.limits)
+    position = ((names.RANK, rank),) + (((names.STEP, step.number),) if step else ())
+    shared = describer.shared(position)
+    links = describer.links(placement.links) if placement.links else b""
+    status = describer.outcome(Detail(error=detail.error), shift_ns)
+
+    trace_id = placement.trace_id(step.number, step.lap) if step else placement.trace_id(None)
+    joined = step is not None and not step.alone
+    root_fields = None
+    if step and joined and placement.writes_root_of(step.number, step.lap):
+        root_fields = describer.span(_ROOT, None, shared) + status + links
+    # A root's links, and a status, follow the attributes.
+    ending = status if joined else status + links
+
+    site = Site(f"rank {rank}", "rank", step.lane if step else _HOST)
+    own = dict(_totals_attributes(part.totals) + detail.attributes)
+    if shift_ns:
+        own[names.SHIFT] = shift_ns
+    attributes = own | {key: value for key, value in metadata if key not in own}
+    rank_fields = describer.unique_span(site, tuple(attributes.items()), shared)
+    if detail.marks:
+        part = replace(part, marks=[(NO_PARENT, mark) for mark in detail.marks] + part.marks)
+
+    room = 0
+    if placement.max_trace_bytes:
+        fixed = len(ending) + FOLDED_BYTES + _DROPPED_BYTES + ID_AND_TIME_BYTES + _FRAME_BYTES
+        if root_fields:
+            fixed += len(root_fields) + ID_AND_TIME_BYTES + _FRAME_BYTES
+        share = _share(placement, shared_by_ranks=step is not None) - fixed
+        if len(rank_fields) > share and metadata:
+            attributes = own
+            rank_fields = describer.unique_span(site, tuple(own.items()), shared)
+        room = share - len(rank_fields)
+        selection = select_within(part, max(room, 0), describer, shared)
+    else:
+        selection = select_all(part)
+
+    if selection.folded or selection.dropped_events:
+        attributes = attributes | _losses(selection, attributes)
+        rank_fields = describer.unique_span(site, tuple(attributes.items()), shared)
+    if selection.marks:
+        rank_fields += describer.outcome(Detail(marks=selection.marks), shift_ns)
+    return Fragment(
+        trace_id=trace_id,
+        rank_span_id=placement.rank_span_id(trace_id),
+        root_span_id=root_span_id(trace_id) if joined else b"",
+        step=step.number if step else None,
+        lap=step.lap if step else 0,
+        start_ns=part.start_ns,
+        end_ns=part.end_ns,
+        span_count=len(selection.slices) + (2 if root_fields else 1),
+        folded_count=len(part.slices) - len(selection.slices),
+        totals=part.totals,
+        over_budget=room < 0,
+        root_fields=root_fields,
+        rank_fields=rank_fields + ending,
+        selection=selection,
+        describer=describer,
+        shared=shared,
+        shift_ns=shift_ns,
+    )
+
+
+def _share(placement: Placement, shared_by_ranks: bool) -> int:
+    """The bytes left for a rank's spans, once each request has repeated the resource."""
+    share = placement.max_trace_bytes // (
+        max(placement.ranks_in_group, 1) if shared_by_ranks else 1
+    )
+    resource = placement.resource
+    header = _UNKNOWN_RESOURCE_BYTES if resource is None else len(request_header(resource))
+    # A fragment that fits one request is never split. Two requests in a row hold more than one can.
+    requests = 1 if share <= REQUEST_BYTES else 2 * (share // REQUEST_BYTES + 1)
+    return share - requests * (header + len(SCOPE) + _FRAME_BYTES)
+
+
+def _totals_attributes(totals: DeviceTotals) -> Attributes:
+    kernels = ((names.KERNEL_COUNT, totals.kernel_count), (names.KERNEL_DURATION, totals.kernel_ns))
+    if not (totals.busy_ns or totals.idle_ns or totals.kernel_count):
+        return kernels
+    return (
+        *kernels,
+        (names.DEVICE_BUSY, totals.busy_ns),
+        (names.DEVICE_IDLE, totals.idle_ns),
+        (names.DEVICE_COMPUTE, totals.compute_ns),
+        (names.DEVICE_COMMUNICATION, totals.communication_ns),
+        (names.DEVICE_EXPOSED, totals.exposed_ns),
+    )
+
+
+def _losses(selection: Selection, before: dict[str, Value]) -> dict[str, Value]:
+    """Added to what the recording had already folded or dropped."""
+    losses = dict(selection.folded)
+    if selection.dropped_events:
+        losses[names.EVENTS_DROPPED] = selection.dropped_events
+    for name, count in losses.items():
+        if isinstance(count, int) and isinstance(earlier := before.get(name), int):
+            losses[name] = count + earlier
+    return losses

@@ -1,0 +1,81 @@
+"""Device work takes the shapes, dtypes and collective attributes of the op that launched it."""
+
+from collections.abc import Sequence
+
+from otelprof._core import attributes as names
+from otelprof._core.model import Attributes, Site, Slice
+from otelprof._traces.nesting import NO_PARENT
+
+_INPUTS = frozenset({names.INPUT_SHAPES, names.INPUT_DTYPES})
+_HANDED_DOWN = _INPUTS | {
+    names.COLLECTIVE_NAME,
+    names.COLLECTIVE_BYTES,
+    names.COLLECTIVE_GROUP,
+    names.COLLECTIVE_GROUP_SIZE,
+}
+# A collective shows as a few nested ops, and any of them may be the one that knows its size.
+_COLLECTIVE_LEVELS = 4
+# Launch calls and Python frames that may lie between a kernel and its op.
+_MAX_CLIMB = 64
+
+
+class Inheritance:
+    """Remembers the sites it has made for one timeline, so that alike kernels still share one."""
+
+    def __init__(self) -> None:
+        self._offered: dict[Site, Attributes] = {}
+        self._heirs: dict[tuple[Site, Attributes], Site] = {}
+
+    def apply(self, work: Slice, parent: int, slices: list[Slice], parents: Sequence[int]) -> Slice:
+        """A copy of `work` that has what its op hands down, or `work` itself if that is nothing."""
+        legacy = self._legacy(parent, slices, parents)
+        if not legacy:
+            return work
+        site = self._heirs.get((work.site, legacy))
+        if site is None:
+            site = self._heirs[work.site, legacy] = _heir(work.site, legacy)
+        return Slice(site, work.start_ns, work.end_ns, work.flow, work.cause, work.detail)
+
+    def _legacy(self, index: int, slices: list[Slice], parents: Sequence[int]) -> Attributes:
+        for _ in range(_MAX_CLIMB):
+            if index == NO_PARENT or slices[index].site.kind not in ("launch", "python"):
+                break
+            index = parents[index]
+        if index == NO_PARENT:
+            return ()
+        legacy = self._offer(slices[index])
+        if len(legacy) == 0 or legacy[0][0] != names.COLLECTIVE_NAME:
+            return legacy if slices[index].site.kind == "op" else ()
+        for _ in range(_COLLECTIVE_LEVELS):
+            index = parents[index]
+            outer = () if index == NO_PARENT else self._offer(slices[index])
+            if not outer or outer[0][0] != names.COLLECTIVE_NAME:
+                break
+            legacy = tuple((dict(outer) | dict(legacy)).items())
+        return legacy
+
+    def _offer(self, op: Slice) -> Attributes:
+        """What an op hands down, with the collective's name first if it has one."""
+        if op.detail is not None:
+            for key, _ in op.detail.attributes:
+                if key in _HANDED_DOWN:
+                    return _handed_down(op.site.attributes + op.detail.attributes)
+        offer = self._offered.get(op.site)
+        if offer is None:
+            offer = self._offered[op.site] = _handed_down(op.site.attributes)
+        return offer
+
+
+def _handed_down(attributes: Attributes) -> Attributes:
+    chosen = {key: value for key, value in attributes if key in _HANDED_DOWN}
+    return tuple(sorted(chosen.items(), key=lambda pair: pair[0] != names.COLLECTIVE_NAME))
+
+
+def _heir(site: Site, legacy: Attributes) -> Site:
+    if site.kind != "kernel":
+        legacy = tuple(pair for pair in legacy if pair[0] in _INPUTS)
+    merged = dict(legacy) | dict(site.attributes)
+    if names.COLLECTIVE_BYTES not in dict(site.attributes):
+        # Then its collective was guessed from its name, and an all-to-all runs as `SendRecv`.
+        merged |= {key: value for key, value in legacy if key == names.COLLECTIVE_NAME}
+    return Site(site.name, site.kind, site.lane, tuple(merged.items()))

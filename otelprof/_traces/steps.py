@@ -1,0 +1,248 @@
+"""What belongs to which step, and under which slice."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import MutableSequence, Sequence
+from itertools import chain
+from operator import attrgetter
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from otelprof._core.model import Lane, Mark, Slice, Step, Timeline
+from otelprof._core.totals import DeviceTotals, Interval, device_totals, uncovered_ns, union
+from otelprof._traces.calendar import OUTSIDE, Calendar
+from otelprof._traces.inherit import Inheritance
+from otelprof._traces.nesting import NO_PARENT, innermost, nest, sort_outer_first
+
+_DEVICE_KINDS = frozenset({"kernel", "memcpy", "memset"})
+# In place of a step's index, for a slice that waits for its cause, and while that is sought.
+_WAITING, _SEEKING = -2, -3
+
+
+class StepWork(Struct):
+    """A step's work as a forest. `step` is None for the work outside any step."""
+
+    step: Step | None
+    start_ns: int = 0
+    end_ns: int = 0
+    # Parents come before their children. Kernels have their op's attributes.
+    slices: list[Slice] = []
+    # For each slice, the index of its parent, or NO_PARENT directly under the `rank` span.
+    parents: MutableSequence[int] = field(default_factory=lambda: array("i"))
+    # The timeline's marks, each with the index of its slice, or NO_PARENT.
+    marks: list[tuple[int, Mark]] = []
+    totals: DeviceTotals = DeviceTotals()
+
+
+def split_into_steps(timeline: Timeline) -> list[StepWork]:
+    """One part for each step, in order, then one for outside work if there is any."""
+    steps = distinct_steps(timeline.steps)
+    # The last part is the outside one, so that OUTSIDE indexes it.
+    parts = [StepWork(step, step.start_ns, step.end_ns) for step in steps] + [StepWork(None)]
+    _Sorter(steps, parts).sort(timeline)
+
+    outside = parts[OUTSIDE]
+    if outside.slices or outside.marks:
+        times = [mark.time_ns for _, mark in outside.marks]
+        if outside.slices:
+            times.append(min(map(attrgetter("start_ns"), outside.slices)))
+            times.append(max(map(attrgetter("end_ns"), outside.slices)))
+        outside.start_ns, outside.end_ns = min(times), max(times)
+    else:
+        parts.pop()
+    _add_totals(parts)
+    return parts
+
+
+def distinct_steps(steps: Sequence[Step]) -> list[Step]:
+    """The steps in time order. One that repeats another's number and lap gets a later lap."""
+    latest: dict[int, int] = {}
+    ordered = []
+    for step in sorted(steps, key=attrgetter("start_ns")):
+        if step.number in latest and step.lap <= latest[step.number]:
+            step = replace(step, lap=latest[step.number] + 1)
+        latest[step.number] = step.lap
+        ordered.append(step)
+    return ordered
+
+
+class _Sorter:
+    """Deals a timeline's slices and marks out to the parts."""
+
+    def __init__(self, steps: list[Step], parts: list[StepWork]) -> None:
+        self._steps = steps
+        self._parts = parts
+        self._calendar = Calendar(steps, range(len(steps)))
+        # Lane after lane: each slice, its parent here, its part, and its index in that part.
+        self._slices: list[Slice] = []
+        self._parents = array("i")
+        self._homes = array("i")
+        self._places = array("i")
+        self._waiting = array("i")
+        self._outside_ancestors: dict[int, int] = {}
+
+    def sort(self, timeline: Timeline) -> None:
+        lanes: defaultdict[Lane, list[Slice]] = defaultdict(list)
+        for work in timeline.slices:
+            lanes[work.site.lane].append(work)
+        marks: defaultdict[Lane, list[Mark]] = defaultdict(list)
+        for mark in timeline.marks:
+            marks[mark.lane].append(mark)
+            lanes[mark.lane]  # a lane may have marks alone
+        causes = set(filter(None, map(attrgetter("cause"), timeline.slices)))
+        if causes:
+            causes = causes.intersection(map(attrgetter("flow"), timeline.slices))
+
+        marked: list[tuple[int, Mark, Calendar]] = []
+        for lane, slices in lanes.items():
+            sort_outer_first(slices)
+            parents = nest(slices) if lane.nests else array("i", [NO_PARENT]) * len(slices)
+            calendar, offset = self._calendar_of(lane), len(self._slices)
+            for index, mark in innermost(slices, parents, marks.get(lane, ())):
+                marked.append((index if index == NO_PARENT else index + offset, mark, calendar))
+            self._deal_by_time(slices, parents, calendar, causes)
+            slices.clear()
+        if causes:
+            self._deal_by_cause(causes)
+        caused = set(self._waiting) if marked else ()
+        for index, mark, calendar in marked:
+            self._deal_mark(index, mark, calendar, index in caused)
+
+    def _calendar_of(self, lane: Lane) -> Calendar:
+        """Where threads run steps at the same time, each keeps to its own."""
+        if self._calendar.overlaps:
+            own = [index for index, step in enumerate(self._steps) if step.lane is lane]
+            if own:
+                return Calendar(self._steps, own)
+        return self._calendar
+
+    def _deal_by_time(
+        self, slices: list[Slice], lane_parents: Sequence[int], calendar: Calendar, causes: set[int]
+    ) -> None:
+        parts, homes, places = self._parts, self._homes, self._places
+        offset = len(self._slices)
+        self._slices += slices
+        self._parents.extend(p if p == NO_PARENT else p + offset for p in lane_parents)
+        now, until = calendar.period(slices[0].start_ns) if slices else (OUTSIDE, 0)
+        for work, parent in zip(slices, self._parents[offset:], strict=True):
+            parent_home = None if parent == NO_PARENT else homes[parent]
+            if parent_home == _WAITING or work.cause in causes:
+                self._waiting.append(len(homes))
+                homes.append(_WAITING)
+                places.append(NO_PARENT)
+                continue
+            home = now
+            if work.end_ns >= until:
+                if work.start_ns >= until:
+                    now, until = calendar.period(work.start_ns)
+                encloses = now != OUTSIDE and work.end_ns > until - 1
+                home = OUTSIDE if encloses and calendar.encloses_a_step(work, now) else now
+            if parent_home is None:
+                place = NO_PARENT
+            elif parent_home == home:
+                place = places[parent]
+            else:
+                home, place = self._settle(work, home, parent)
+            part = parts[home]
+            homes.append(home)
+            places.append(len(part.slices))
+            part.slices.append(work)
+            part.parents.append(place)
+
+    def _settle(self, work: Slice, home: int, parent: int) -> tuple[int, int]:
+        """The part and parent of a slice that does not start in its parent's step."""
+        if self._goes_with(parent, home, work.start_ns):
+            return self._homes[parent], self._places[parent]
+        return home, self._outside_ancestor(parent) if home == OUTSIDE else NO_PARENT
+
+    def _goes_with(self, parent: int, home: int, time_ns: int) -> bool:
+        """An op that outlasts its step keeps its insides, as long as no other step has begun."""
+        if home != OUTSIDE:
+            return False
+        step = self._parts[self._homes[parent]].step
+        at_its_end = step is not None and time_ns == step.end_ns
+        outer = self._slices[parent]
+        return outer.site.kind in ("op", "launch") or (at_its_end and outer.end_ns == time_ns)
+
+    def _outside_ancestor(self, index: int) -> int:
+        passed = []
+        while index != NO_PARENT and self._homes[index] != OUTSIDE:
+            passed.append(index)
+            index = self._outside_ancestors.get(index, self._parents[index])
+        self._outside_ancestors.update(dict.fromkeys(passed, index))
+        return NO_PARENT if index == NO_PARENT else self._places[index]
+
+    def _deal_by_cause(self, causes: set[int]) -> None:
+        slices, parents, homes, places = self._slices, self._parents, self._homes, self._places
+        by_flow = {work.flow: index for index, work in enumerate(slices) if work.flow in causes}
+        inheritance = Inheritance()
+        for index in self._waiting:
+            trail = []
+            while homes[index] == _WAITING:
+                homes[index] = _SEEKING
+                trail.append(index)
+                index = by_flow.get(slices[index].cause, parents[index])
+            home, place = homes[index], places[index]
+            if home == _SEEKING:
+                # Causes that go round in a circle: its last member falls back on its time.
+                home, place = self._calendar.period(slices[trail[-1]].start_ns)[0], NO_PARENT
+            part = self._parts[home]
+            while trail:
+                index = trail.pop()
+                work = slices[index]
+                if work.site.kind in _DEVICE_KINDS:
+                    work = inheritance.apply(work, place, part.slices, part.parents)
+                part.parents.append(place)
+                homes[index] = home
+                places[index] = place = len(part.slices)
+                part.slices.append(work)
+
+    def _deal_mark(self, index: int, mark: Mark, calendar: Calendar, caused: bool) -> None:
+        home, place = calendar.period(mark.time_ns)[0], NO_PARENT
+        if index != NO_PARENT:
+            if caused or self._homes[index] == home or self._goes_with(index, home, mark.time_ns):
+                home, place = self._homes[index], self._places[index]
+            elif home == OUTSIDE:
+                place = self._outside_ancestor(index)
+        self._parts[home].marks.append((place, mark))
+
+
+def _add_totals(parts: list[StepWork]) -> None:
+    busy = []
+    for part in parts:
+        part.totals, intervals = device_totals(_device_work(part))
+        busy.append(intervals)
+    covered = union(chain.from_iterable(busy))
+    if not covered:
+        return
+    # A device lags behind its host, so a step answers for it from when the earlier steps' work
+    # is done until its own is. No moment is idle twice, or while another step's work runs.
+    windows: list[Interval] = []
+    for part, intervals in zip(parts, busy, strict=True):
+        if part.step is not None:
+            first = max(part.start_ns, windows[-1][1]) if windows else part.start_ns
+            windows.append((first, max(first, part.end_ns, intervals[-1][1] if intervals else 0)))
+            idle_ns = uncovered_ns(windows[-1], covered)
+        elif intervals:
+            idle_ns = uncovered_ns((part.start_ns, part.end_ns), union(covered + windows))
+        else:
+            continue
+        part.totals = replace(part.totals, idle_ns=idle_ns)
+
+
+def _device_work(part: StepWork) -> list[Slice]:
+    """Kernels and copies, and on devices with no kernels, such as TPUs, their innermost ops."""
+    sites = set(map(attrgetter("site"), part.slices))
+    ops = {site for site in sites if site.kind == "op" and not site.lane.device.startswith("cpu")}
+    wanted = ops | {site for site in sites if site.kind in _DEVICE_KINDS}
+    if not ops:
+        return [work for work in part.slices if work.site in wanted] if wanted else []
+    # A loop or a fusion would otherwise hide the collectives and gaps inside it.
+    pairs = zip(part.slices, part.parents, strict=True)
+    outer = {parent for work, parent in pairs if work.site in wanted}
+    return [
+        work
+        for index, work in enumerate(part.slices)
+        if work.site in wanted and not (index in outer and work.site in ops)
+    ]

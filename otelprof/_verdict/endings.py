@@ -1,0 +1,111 @@
+"""Ranks that died, steps that raised, and values that were not finite."""
+
+import re
+from collections.abc import Sequence
+
+from otelprof._verdict.evidence import grouped, numbers_of
+from otelprof._verdict.finding import Finding, listed, sentence
+from otelprof._verdict.run import RankStep, Run, Stall
+
+# What gloo, NCCL and JAX raise on the ranks that are left when one has gone.
+_PEER_GONE = re.compile(
+    r"connection (closed|reset)|broken pipe|read error|timed out waiting|remote process exited"
+    r"|ncclRemoteError|communicator was aborted|collective operation timeout|heartbeat timeout",
+    re.IGNORECASE,
+)
+
+
+def _at(step: RankStep) -> str:
+    place = "" if step.number is None else f" in step {step.number}"
+    return place + (f", in {step.ended_in}" if step.ended_in else "")
+
+
+def _first_line(text: str) -> str:
+    line = text.strip().partition("\n")[0]
+    return line if len(line) <= 300 else line[:299] + "…"
+
+
+def _finding(kind: str, same: Sequence[RankStep], summary: str, advice: str = "") -> Finding:
+    ranks = sorted({step.rank for step in same})
+    return Finding(
+        kind=kind,
+        rank=ranks[0] if len(ranks) == 1 else None,
+        phase=same[0].ended_in,
+        summary=summary,
+        advice=advice,
+        ranks=ranks,
+        step=same[0].number,
+        steps=numbers_of(same),
+        trace_id=same[0].trace_id,
+    )
+
+
+def find_endings(run: Run) -> list[Finding]:
+    """Deaths and failures. Those that only followed from another's are evidence, not findings."""
+    ordered = sorted(run.steps, key=lambda step: (step.key, step.rank))
+    hung = [stall for stall in run.stalls if stall.outcome != "recovered"]
+    stalled = {stall.rank for stall in hung}
+    # A rank that was killed while it hung is part of the hang.
+    dead = [step for step in ordered if step.reason == "died" and step.rank not in stalled]
+    failed = [
+        step
+        for step in ordered
+        if step.reason == "failed" or (step.error and step.reason in (None, "slow", "non_finite"))
+    ]
+    own_failures = [step for step in failed if not _PEER_GONE.search(step.error or "")]
+    own_deaths = [] if own_failures else _first_deaths(dead, hung)
+    if not (own_failures or own_deaths or stalled):
+        own_failures = failed
+
+    findings = []
+    if own_deaths:
+        first = own_deaths[0]
+        ranks = listed("rank", (step.rank for step in own_deaths))
+        findings.append(
+            _finding(
+                "death",
+                own_deaths,
+                f"{sentence(ranks)} died{_at(first)}, without a Python exception.",
+                "Look for the out-of-memory killer in dmesg, a segfault, or a scheduler's signal.",
+            )
+        )
+    for error, same in grouped(own_failures, lambda step: _first_line(step.error or "")).items():
+        ranks = listed("rank", (step.rank for step in same))
+        summary = f"{sentence(ranks)} failed{_at(same[0])}" + (f": {error}" if error else ".")
+        findings.append(_finding("failure", same, summary))
+    blamed = {rank for finding in findings for rank in finding.ranks}
+    if findings and (followed := {step.rank for step in dead + failed} - blamed):
+        findings[0].evidence.append(f"{sentence(listed('rank', followed))} ended because of that.")
+    return findings
+
+
+def _first_deaths(dead: list[RankStep], hung: list[Stall]) -> list[RankStep]:
+    """A launcher kills the other ranks when one ends, and by then they are waiting for it."""
+    busy = [step for step in dead if step.ended_in != "collective"]
+    if any(stall.phase not in ("collective", "backward") for stall in hung):
+        return []
+    if len(busy) > 1 and len({step.ended_in for step in busy}) > 1:
+        # With collectives unmarked, the wait is in backward.
+        busy = [step for step in busy if step.ended_in != "backward"]
+    return busy if hung else busy or dead
+
+
+def find_non_finite(run: Run) -> list[Finding]:
+    seen = sorted((step for step in run.steps if step.non_finite), key=lambda s: (s.key, s.rank))
+    if not seen:
+        return []
+    first = [step for step in seen if step.key == seen[0].key]
+    where = "" if first[0].number is None else f" in step {first[0].number}"
+    finding = _finding(
+        "non_finite",
+        first,
+        f"A NaN or infinity first appeared{where}, on {listed('rank', (s.rank for s in first))}.",
+        "Check that step's batch, the learning rate and the loss scale.",
+    )
+    finding.steps = numbers_of(seen)
+    if len(seen) > len(first):
+        ranks = listed("rank", (step.rank for step in seen))
+        finding.evidence.append(
+            f"In all it was seen in {listed('step', finding.steps)}, on {ranks}."
+        )
+    return [finding]

@@ -1,0 +1,94 @@
+"""Everything that the analysis has to say about one run."""
+
+from collections import Counter
+
+from msgspec import Struct
+
+from otelprof._verdict.breakdown import Breakdown, break_down
+from otelprof._verdict.endings import find_endings, find_non_finite
+from otelprof._verdict.evidence import Evidence, fair_sample, peer_groups, select_evidence
+from otelprof._verdict.finding import Finding, count, listed, sentence
+from otelprof._verdict.hangs import find_stalls
+from otelprof._verdict.run import RankStep, Run
+from otelprof._verdict.slow_steps import find_slow_steps, judge_slow_steps
+from otelprof._verdict.stragglers import find_stragglers
+from otelprof._verdict.whole_job import find_recompiling, find_starvation, note_balance
+
+_LASTING_STEPS = 3
+_EXCLUSIONS = {
+    "start-up": "start-up",
+    "paused": "after a pause for profiling",
+    "cut short": "cut short",
+    "backlog": "the device was still on earlier steps",
+}
+
+
+class Verdict(Struct):
+    # Those that ended or stopped the job first, then by time lost.
+    findings: list[Finding]
+    # What is worth knowing but is not a fault, and what could not be judged.
+    notes: list[str]
+    evidence: Evidence
+    # The steps that the breakdown describes.
+    typical: list[RankStep]
+    breakdown: Breakdown
+
+
+def reach_verdict(run: Run) -> Verdict:
+    evidence = select_evidence(run)
+    steps = evidence.steps
+    endings = find_endings(run)
+    stalls = find_stalls(run, {rank for finding in endings for rank in finding.ranks})
+    lasting = fair_sample(steps, _LASTING_STEPS)
+    slow, notes = find_stragglers(run, lasting)
+    slow += find_starvation(run, lasting) + find_recompiling(steps)
+    explained = {(f.rank if f.kind == "straggler" else None, f.phase) for f in slow}
+    slow_steps, slight = judge_slow_steps(find_slow_steps(run, steps), explained)
+    by_loss = sorted(slow + slow_steps, key=lambda f: (f.kind != "straggler", -(f.lost_ns or 0)))
+    findings = endings + stalls + find_non_finite(run) + by_loss
+    for finding in findings:
+        finding.run = run.name
+        if finding.rank is not None:
+            finding.host, finding.role = run.hosts.get(finding.rank), run.roles.get(finding.rank)
+    notes += _shared_hosts(findings, run) + slight + note_balance(run, fair_sample(steps))
+    notes += _limits(run, evidence)
+    typical = fair_sample(steps) or steps or run.steps
+    return Verdict(findings, notes, evidence, typical, break_down(typical, run.roles, run.hosts))
+
+
+def _shared_hosts(findings: list[Finding], run: Run) -> list[str]:
+    hosts = Counter(finding.host for finding in findings if finding.kind == "straggler")
+    if len(set(run.hosts.values())) < 2:
+        return []
+    return [
+        f"{ranks} of the stragglers run on {host}."
+        for host, ranks in hosts.most_common(3)
+        if host and ranks > 1
+    ]
+
+
+def _limits(run: Run, evidence: Evidence) -> list[str]:
+    notes = []
+    ranks = run.ranks()
+    if "unmarked" in evidence.excluded.values():
+        notes.append(
+            "No steps are marked, so the profile is measured as a whole and is not judged. "
+            "--step-range names the range that marks them."
+        )
+    elif not evidence.steps:
+        notes.append("No step was undisturbed, so the job's pace is not judged.")
+    elif len(ranks) > 1 and not peer_groups(run, evidence.steps):
+        notes.append("No two ranks of one role share a step, so ranks are not compared.")
+    if run.world_size and len(ranks) < run.world_size:
+        notes.append(f"The input has {len(ranks):,} of the job's {count(run.world_size, 'rank')}.")
+    left_out = [
+        f"{listed('step', numbers, most=4)} ({words})"
+        for why, words in _EXCLUSIONS.items()
+        if (numbers := [key[1] for key, cause in evidence.excluded.items() if cause == why])
+    ]
+    if left_out:
+        notes.append(f"Not used as evidence: {'; '.join(left_out)}.")
+    if run.folded:
+        folded = sentence(count(run.folded, "span"))
+        notes.append(f"{folded} had been folded to fit a trace, so operators and phases lack them.")
+    return notes

@@ -1,0 +1,110 @@
+"""Hangs, deaths, failures and non-finite values: who began it, and who only followed."""
+
+from otelprof._verdict.run import RankStep, Run, Stall
+from otelprof._verdict.verdict import reach_verdict
+
+PEER_GONE = "RuntimeError: Connection closed by peer [127.0.0.1]:4242"
+
+
+def waiting(rank, step=7, collectives=20, name="allreduce", **more):
+    more = {"in_collective": True, "phase": "collective", **more}
+    return Stall(rank=rank, step=step, last_collective=name, collectives=collectives, **more)
+
+
+def ended(rank, reason, ended_in, number=7, **more):
+    return RankStep(
+        rank=rank, number=number, duration_ns=10**8, reason=reason, ended_in=ended_in, **more
+    )
+
+
+def findings(*, stalls=(), steps=()):
+    run = Run(name="test", world_size=4, stalls=list(stalls), steps=list(steps))
+    return reach_verdict(run).findings
+
+
+def found(**run):
+    return [(f.kind, f.rank, f.phase, f.cause) for f in findings(**run)]
+
+
+def test_the_rank_that_is_not_in_the_collective_is_the_stuck_one():
+    stuck = Stall(rank=2, step=7, phase="data", collectives=19, stacks="in read_shard")
+    [finding] = findings(stalls=[waiting(0), waiting(1), stuck, waiting(3)])
+    assert (finding.rank, finding.phase, finding.cause) == (2, "data", "data")
+    assert finding.stacks == "in read_shard"
+    assert finding.summary == (
+        "The job hung in step 7: rank 2 never reached allreduce, stuck in data."
+    )
+
+
+def test_a_rank_that_skipped_a_collective_waits_in_the_next():
+    stalls = [waiting(0), waiting(1, step=8), waiting(2), waiting(3)]
+    assert found(stalls=stalls) == [("stall", 1, "collective", "skipped_collective")]
+
+
+def test_of_two_ranks_the_one_that_got_further_skipped_it():
+    assert findings(stalls=[waiting(0, step=8), waiting(1)])[0].rank == 0
+
+
+def test_a_rank_in_another_collective_is_the_odd_one():
+    stalls = [waiting(0), waiting(1), waiting(2), waiting(3, name="barrier")]
+    assert found(stalls=stalls) == [("stall", 3, "collective", "skipped_collective")]
+
+
+def test_a_rank_that_reported_no_stall_is_the_one_awaited():
+    [finding] = findings(stalls=[waiting(0), waiting(1), waiting(3)])
+    assert finding.rank == 2
+    assert "Rank 2 reported no stall." in finding.evidence
+
+
+def test_when_all_entered_it_no_rank_is_blamed():
+    stalls = [waiting(rank) for rank in range(4)]
+    assert found(stalls=stalls) == [("stall", None, "collective", "communication")]
+
+
+def test_separate_hangs_are_separate_findings():
+    stalls = [
+        waiting(rank, step, outcome="recovered", waited_ns=40 * 10**9)
+        for step in (7, 90)
+        for rank in range(4)
+    ]
+    first, second = findings(stalls=stalls)
+    assert (first.step, second.step) == (7, 90)
+    assert "for 40.0 s, and recovered" in first.summary
+
+
+def test_a_death_explains_the_others_errors():
+    steps = [ended(rank, "failed", "collective", error=PEER_GONE) for rank in (0, 1, 2)]
+    [finding] = findings(steps=[*steps, ended(3, "died", "forward")])
+    assert (finding.kind, finding.rank, finding.phase) == ("death", 3, "forward")
+    assert finding.evidence == ["Ranks 0-2 ended because of that."]
+
+
+def test_ranks_that_the_launcher_killed_are_not_blamed():
+    steps = [ended(rank, "died", "collective") for rank in (0, 2, 3)]
+    assert found(steps=[*steps, ended(1, "died", "data")]) == [("death", 1, "data", None)]
+
+
+def test_an_exception_explains_the_others_deaths():
+    steps = [ended(rank, "died", "backward") for rank in (0, 1, 3)]
+    error = "OutOfMemoryError: CUDA out of memory.\nTried to allocate 2 GiB"
+    [finding] = findings(steps=[*steps, ended(2, "failed", "forward", error=error)])
+    assert finding.summary == (
+        "Rank 2 failed in step 7, in forward: OutOfMemoryError: CUDA out of memory."
+    )
+
+
+def test_a_hang_on_a_dead_rank_names_it():
+    kinds = found(stalls=[waiting(0), waiting(1), waiting(2)], steps=[ended(3, "died", "data")])
+    assert kinds == [("death", 3, "data", None), ("stall", 3, "collective", "death")]
+
+
+def test_ranks_killed_while_they_hung_are_part_of_the_hang():
+    stalls = [waiting(rank, outcome="died") for rank in range(4)]
+    steps = [ended(rank, "died", "collective") for rank in range(4)]
+    assert [kind for kind, *_ in found(stalls=stalls, steps=steps)] == ["stall"]
+
+
+def test_the_first_non_finite_value_is_the_one_that_counts():
+    steps = [ended(rank, "non_finite", None, 8, non_finite=True) for rank in range(4)]
+    [finding] = findings(steps=[*steps, ended(2, "non_finite", None, 7, non_finite=True)])
+    assert (finding.kind, finding.rank, finding.steps) == ("non_finite", 2, [7, 8])
