@@ -17,10 +17,10 @@ from benchmarks.results import Result, show
 from otelprof._core.destination import resolve_destination
 from otelprof._core.model import Timeline
 from otelprof._core.settings import Settings
-from otelprof._metrics.export import MetricsHub
-from otelprof._otlp.receiver import Receiver
+from otelprof._metrics.export import MetricsExporter
+from otelprof._otlp.receiver.server import Receiver
 from otelprof._read.profiles import read_profile
-from otelprof._spool.books import Books
+from otelprof._spool.counts import SpanCounts
 from otelprof._traces.encode import encode_requests
 from otelprof._traces.fragments import map_timeline
 from otelprof._traces.steps import split_into_steps
@@ -82,11 +82,11 @@ def record_steps(job, slow: bool) -> None:
         )
         job.record_step(summary, None)
     job.record_memory("cuda:0", 60 << 30, 70 << 30, 65 << 30)
-    job.record_health(Books(), 1 << 22, 0.1, False)
+    job.record_health(SpanCounts(), 1 << 22, 0.1, False)
 
 
 def start_ranks(endpoint: str, ranks: int, totals):
-    hub = MetricsHub(resolve_destination(Settings(endpoint=endpoint), "metrics"))
+    hub = MetricsExporter(resolve_destination(Settings(endpoint=endpoint), "metrics"))
     jobs = [hub.job(*replay.identify(RUN_ID, rank, ranks)) for rank in range(ranks)]
     for job in jobs:
         job.record_window([totals])
@@ -152,11 +152,11 @@ def measure(ranks: int = 1024) -> list[Result]:
         ]
         gateway = enter(backends.gateway(folder / "gateway", samplers, prometheus.otlp_endpoint))
         sidecar = backends.sidecar(folder / "sidecar", gateway.grpc_endpoint, gateway.http_endpoint)
-        courier = enter(closing(replay.courier_to(enter(sidecar).grpc_endpoint)))
+        exporter = enter(closing(replay.exporter_to(enter(sidecar).grpc_endpoint)))
 
         sent = accounted = 0
         for rank in range(ranks):
-            (fragment,) = replay.send(timeline, replay.place(RUN_ID, rank, ranks), courier)
+            (fragment,) = replay.send(timeline, replay.place(RUN_ID, rank, ranks), exporter)
             sent += fragment.span_count
             accounted += fragment.span_count + fragment.folded_count
         backends.eventually(backend.spans, lambda spans: spans >= sent, PATIENCE_S)

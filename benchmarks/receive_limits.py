@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from otelprof._otlp import receiver_limits as limits
 from otelprof._otlp.quiet_grpc import grpc
+from otelprof._otlp.receiver import limits
 from otelprof._traces.wire import delimited
 
 _EXPORT = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"

@@ -21,7 +21,7 @@ from opentelemetry.trace import set_span_in_context
 from benchmarks.results import Result, show
 from benchmarks.tiled_traces import cpu_trace, gpu_trace, tile
 from otelprof._otlp.decode import attributes_of, count_spans, scopes_of
-from otelprof._otlp.receiver import Receiver
+from otelprof._otlp.receiver.server import Receiver
 
 _MB = 10**6
 _SDK_BATCH = 512

@@ -8,7 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 from otelprof._otlp.decode import count_spans
-from otelprof._otlp.receiver import Receiver
+from otelprof._otlp.receiver.server import Receiver
 
 
 class Surroundings:

@@ -13,8 +13,8 @@ from otelprof._core.destination.endpoint import GRPC_PORT, HTTP_PORT
 from otelprof._core.errors import UsageError
 from otelprof._otlp.decode import count_spans
 from otelprof._otlp.otlp_json import JsonLinesFile
-from otelprof._otlp.receiver import Receiver
-from otelprof._otlp.receiver_limits import Refusal
+from otelprof._otlp.receiver.limits import Refusal
+from otelprof._otlp.receiver.server import Receiver
 
 _PORT = click.IntRange(0, 65535)
 

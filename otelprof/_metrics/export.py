@@ -18,7 +18,7 @@ from otelprof._core.request import Request
 from otelprof._metrics.meters import Meters
 from otelprof._metrics.rank import JobMetrics
 from otelprof._metrics.totals import Totals
-from otelprof._otlp.courier import open_transport
+from otelprof._otlp.exporter import open_transport
 from otelprof._otlp.transports.outcome import Accepted, Outcome, Refused, Retry, Transport
 from otelprof._spool.reserved import ReservedFile
 
@@ -30,7 +30,7 @@ _CHECKPOINT_WAIT_S = 1.0
 _JOBS_PER_REQUEST = 16
 
 
-class MetricsHub:
+class MetricsExporter:
     """Unless it is `periodic`, a rank's metrics are exported only when they are closed."""
 
     def __init__(self, destination: Destination, periodic: bool = True) -> None:

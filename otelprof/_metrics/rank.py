@@ -9,7 +9,7 @@ from otelprof._core.totals import DeviceTotals
 from otelprof._metrics import definitions as metric
 from otelprof._metrics.meters import Meters
 from otelprof._metrics.range_labels import RangeLabels
-from otelprof._spool.books import Books
+from otelprof._spool.counts import SpanCounts
 from otelprof._verdict.summary import StepSummary
 
 _RECORDING = guard("recording metrics")
@@ -92,17 +92,19 @@ class JobMetrics:
             meters.set(metric.MEMORY_RESERVED, reserved, device)
             meters.set(metric.MEMORY_PEAK, peak, device)
 
-    def record_health(self, books: Books, spool_bytes: int, paused_s: float, stalled: bool) -> None:
-        """`books` and `paused_s` are running totals."""
+    def record_health(
+        self, counts: SpanCounts, spool_bytes: int, paused_s: float, stalled: bool
+    ) -> None:
+        """`counts` and `paused_s` are running totals."""
         if (meters := self.meters) is None:
             return
         with _RECORDING, meters.lock:
-            meters.raise_to(metric.SPANS, books.sent, "sent")
-            meters.raise_to(metric.SPANS, books.folded, "folded")
-            meters.raise_to(metric.SPANS, books.rejected, "rejected")
-            meters.raise_to(metric.SPANS, books.dropped, "dropped")
+            meters.raise_to(metric.SPANS, counts.sent, "sent")
+            meters.raise_to(metric.SPANS, counts.folded, "folded")
+            meters.raise_to(metric.SPANS, counts.rejected, "rejected")
+            meters.raise_to(metric.SPANS, counts.dropped, "dropped")
             meters.raise_to(metric.PAUSED, float(paused_s))
-            meters.set(metric.SPOOL_SPANS, max(books.spooled, 0))
+            meters.set(metric.SPOOL_SPANS, max(counts.spooled, 0))
             meters.set(metric.SPOOL_SIZE, spool_bytes)
             meters.set(metric.STALLED, int(stalled and not self.closing))
             if stalled and not meters.totals.stalled:

@@ -16,7 +16,7 @@ from otelprof._core.guard import guard, ignoring, pass_on_if_signalled, warn, wa
 from otelprof._core.limits import read_limits
 from otelprof._core.settings import Settings
 from otelprof._core.threads import get_ident, new_lock, start_hidden
-from otelprof._record import farewell, gc_hook, tables
+from otelprof._record import exit_summary, gc_hook, tables
 from otelprof._record.context import process_memory, process_resource, surrounding_spans
 from otelprof._record.membership import Group, identify
 from otelprof._record.shipper_process import ShipperProcess
@@ -273,10 +273,10 @@ class Recording:
     def _report(self, status: Status) -> None:
         self._print_notices()
         if gap := self.journal.unreported:
-            status.books.recorded += gap.spans
-            status.books.dropped += gap.spans
+            status.counts.recorded += gap.spans
+            status.counts.dropped += gap.spans
             status.losses.append(gap.why)
-        farewell.report_books(status)
+        exit_summary.report_counts(status)
         if status.done:
             folder.remove_spool(self.spool)
             return
@@ -289,4 +289,4 @@ class Recording:
         else:
             waited = self._settings.shutdown_timeout_s
             why = f"shipping takes longer than shutdown_timeout_s ({waited:g}), and goes on for now"
-        farewell.report_unsent(self.spool, status, why, self._settings, self._destination)
+        exit_summary.report_unsent(self.spool, status, why, self._settings, self._destination)

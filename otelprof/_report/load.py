@@ -118,7 +118,7 @@ class _Loader:
 
     def add_spool(self, path: Path) -> None:
         from otelprof._otlp.otlp_json import to_json
-        from otelprof._ship.leftover import read_spool
+        from otelprof._ship.drain import read_spool
 
         if not sum(self._lines.add(to_json(message)) for message in read_spool(path)):
             self._untimed.append(f"{path}: nothing is left in this spool")

@@ -8,20 +8,21 @@ from collections.abc import Callable
 from pathlib import Path
 
 from otelprof._core.identity import Identity
-from otelprof._metrics.export import MetricsHub
+from otelprof._metrics.export import MetricsExporter
+from otelprof._otlp.thinning import thin
 from otelprof._ship.checkpoint import load_checkpoint, save_checkpoint
 from otelprof._ship.journal.assembler import Assembler, last_step
 from otelprof._ship.journal.lots import Lots
 from otelprof._ship.journal.state import Period
-from otelprof._ship.measuring import Measurements
-from otelprof._ship.outbox import Outbox
 from otelprof._ship.packing import Packer
+from otelprof._ship.spool_metrics import SpoolMetrics
 from otelprof._ship.stalls import StallWatch
 from otelprof._ship.windows import return_memory
 from otelprof._spool import folder, locks
-from otelprof._spool.books import Books
 from otelprof._spool.capture import capture_after_slow
+from otelprof._spool.counts import SpanCounts
 from otelprof._spool.documents import Manifest, Status, read_manifest, write_document
+from otelprof._spool.outbox import Outbox
 from otelprof._spool.reader import JournalReader
 from otelprof._spool.records import Memory
 from otelprof._verdict.summary import StepSummary
@@ -31,7 +32,9 @@ _CHECKPOINT_EVERY_S = 5.0
 _READ_AHEAD_BYTES = 4 << 20
 
 
-def claim(spool: Path, hub: MetricsHub | None = None, exemplars: bool = True) -> "Follower | None":
+def claim(
+    spool: Path, hub: MetricsExporter | None = None, exemplars: bool = True
+) -> "Follower | None":
     """`None` if another shipper has the spool. Raises `InputError` or `OSError`."""
     read_manifest(spool)
     changed_at = spool.stat().st_mtime
@@ -52,7 +55,7 @@ class Follower:
         spool: Path,
         manifest: Manifest,
         lock: locks.Lock,
-        hub: MetricsHub | None,
+        hub: MetricsExporter | None,
         exemplars: bool,
         changed_at: float,
     ) -> None:
@@ -61,11 +64,12 @@ class Follower:
         self._checkpoint, trusted = load_checkpoint(spool, manifest)
         checkpoint, state = self._checkpoint, self._checkpoint.state
         self._state = state
-        self.outbox = Outbox(spool, manifest.nonce, checkpoint.next_request if trusted else None)
+        covered = checkpoint.next_request if trusted else None
+        self.outbox = Outbox(spool, manifest.nonce, covered, thin)
         self.job_alive = locks.is_held(spool / folder.JOB_LOCK)
         if self.job_alive and hub is not None and not hub.enabled:
             checkpoint.no_metrics = True
-        self.measurements = Measurements(spool, hub, manifest, checkpoint, exemplars)
+        self.measurements = SpoolMetrics(spool, hub, manifest, checkpoint, exemplars)
         self._reader = JournalReader(spool, checkpoint.position)
         self._assembler = Assembler(state, manifest.policy.max_events_per_step, self)
         self._lots = Lots(state, manifest.policy.slow_step_ratio, self._on_step)
@@ -102,7 +106,7 @@ class Follower:
         return waits and (self.outbox.size > _READ_AHEAD_BYTES or self.outbox.in_memory > 0)
 
     @property
-    def books(self) -> Books:
+    def counts(self) -> SpanCounts:
         checkpoint, outbox = self._checkpoint, self.outbox
         with outbox.lock:
             sent, rejected, waiting = outbox.ledger.sent, outbox.ledger.rejected, outbox.spans
@@ -112,7 +116,7 @@ class Follower:
             checkpoint.dropped = missing
             checkpoint.explain("requests were deleted from the spool, or damaged")
         checkpoint.recorded += checkpoint.dropped - missing
-        return Books(
+        return SpanCounts(
             recorded=checkpoint.recorded,
             sent=sent,
             folded=checkpoint.folded,
@@ -169,13 +173,13 @@ class Follower:
 
     def export_last_metrics(self) -> None:
         """Starts an attempt. `measurements` has the outcome."""
-        self.measurements.health(self.books, sum(folder.file_sizes(self.spool).values()))
+        self.measurements.health(self.counts, sum(folder.file_sizes(self.spool).values()))
         self._commit()
         self.measurements.close()
 
     def count_undelivered(self, keep_going: Callable[[], bool]) -> int:
         """The spans that an ended job's spool holds. Nothing is stored, so release it next."""
-        before, self.outbox.discards = self.books, True
+        before, self.outbox.discards = self.counts, True
         while not (self.exhausted or self.gone) and keep_going():
             self.poll()
         return before.spooled + self._checkpoint.recorded - before.recorded
@@ -199,14 +203,14 @@ class Follower:
 
     def report(self, problem: str | None, done: bool = False) -> None:
         """Tell the job, and the metrics, how things stand."""
-        books, checkpoint = self.books, self._checkpoint
-        self.measurements.health(books, sum(folder.file_sizes(self.spool).values()))
+        counts, checkpoint = self.counts, self._checkpoint
+        self.measurements.health(counts, sum(folder.file_sizes(self.spool).values()))
         state, refusal = self._state, self.outbox.ledger.refusal
         step = state.current if state.current.number is not None else last_step(state)
         if step is not None and step.number != self._step[0]:
             self._step = (step.number, time.time())
         status = Status(
-            books=books,
+            counts=counts,
             windows_lost=checkpoint.windows_lost,
             problem=problem if len(self.outbox) else self.measurements.problem,
             losses=checkpoint.losses + ([refusal] if refusal else []),

@@ -1,4 +1,4 @@
-"""Turns lots into requests in the outbox, and enters their spans in the books."""
+"""Turns lots into requests in the outbox, and counts their spans."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,10 +11,10 @@ from otelprof._ship.checkpoint import Checkpoint
 from otelprof._ship.journal.drawing import Drawing
 from otelprof._ship.journal.lots import Lot
 from otelprof._ship.journal.merge import merge
-from otelprof._ship.outbox import Outbox
 from otelprof._ship.placing import place
 from otelprof._ship.windows import WindowFile
 from otelprof._spool.documents import Manifest
+from otelprof._spool.outbox import Outbox
 from otelprof._spool.records import WindowClosed
 from otelprof._traces.encode import encode_requests
 from otelprof._traces.fragments import Fragment, map_timeline

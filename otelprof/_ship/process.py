@@ -13,9 +13,9 @@ from typing import NoReturn
 
 from otelprof._core.errors import InputError
 from otelprof._core.settings import Settings
-from otelprof._ship.crew import POLL_S, Crew
 from otelprof._ship.follower import Follower
-from otelprof._ship.housekeeping import Housekeeping
+from otelprof._ship.other_spools import OtherSpools
+from otelprof._ship.shipper import POLL_S, Shipper
 from otelprof._spool import folder, locks
 
 # Whatever it is stuck in, a shipper ends this long after its job.
@@ -48,42 +48,42 @@ def main(spool: str) -> NoReturn:
 def _ship(spool: Path, settings: Settings, terminated: threading.Event) -> None:
     def may_finish() -> bool:
         # An SDK exporter has to flush first.
-        crew.sender.close(_CLOSE_S)
-        return housekeeping.may_job_leave()
+        shipper.sender.close(_CLOSE_S)
+        return others.may_job_leave()
 
-    crew = Crew(settings, may_finish)
-    if (follower := crew.adopt(spool)) is None:
+    shipper = Shipper(settings, may_finish)
+    if (follower := shipper.follow(spool)) is None:
         return
-    housekeeping = Housekeeping(follower, settings)
+    others = OtherSpools(follower, settings)
     ended_at = None
-    while crew.followers:
-        if crew.tend(spool):
+    while shipper.followers:
+        if shipper.advance(spool):
             continue
-        if len(follower.outbox) and not crew.sender.alive:
+        if len(follower.outbox) and not shipper.sender.alive:
             raise OSError("the sending thread ended")
-        if terminated.is_set() and crew.followers:
+        if terminated.is_set() and shipper.followers:
             follower.hurry()
         if (follower.exhausted or follower.backed_up) and not follower.job_alive:
             ended_at = ended_at or time.monotonic()
-            if crew.followers and _hopeless(follower, crew, ended_at):
+            if shipper.followers and _hopeless(follower, shipper, ended_at):
                 break
         time.sleep(_ENDING_POLL_S if follower.exhausted else POLL_S)
-    delivered = follower.exhausted and not crew.followers
-    crew.close(_CLOSE_S)
+    delivered = follower.exhausted and not shipper.followers
+    shipper.close(_CLOSE_S)
     if delivered:
-        housekeeping.finish()
+        others.finish()
 
 
-def _hopeless(follower: Follower, crew: Crew, ended_at: float) -> bool:
+def _hopeless(follower: Follower, shipper: Shipper, ended_at: float) -> bool:
     """A job that left in order has told the user how to send the rest. A dead one has not."""
     longest_s = _OUTLIVE_S - 2 * _CLOSE_S
     if not len(follower.outbox):
         patience_s = 0 if follower.measurements.problem else _NO_PROGRESS_S
-        return bool(crew.held_up(follower.spool, longest_s if follower.job_died else patience_s))
+        return bool(shipper.held_up(follower.spool, longest_s if follower.job_died else patience_s))
     if follower.job_died:
         return time.monotonic() - ended_at > longest_s
-    idle_s = time.monotonic() - max(crew.sender.progressed_at, ended_at)
-    return crew.sender.failure is not None or idle_s > _NO_PROGRESS_S
+    idle_s = time.monotonic() - max(shipper.sender.progressed_at, ended_at)
+    return shipper.sender.failure is not None or idle_s > _NO_PROGRESS_S
 
 
 def _guard_life(spool: Path) -> None:

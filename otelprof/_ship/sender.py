@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary, WeakSet
 from otelprof._core.destination import Destination
 from otelprof._core.guard import warn, warn_once
 from otelprof._core.limits import unset_bad_limits
-from otelprof._otlp.courier import Courier, open_courier
-from otelprof._ship.outbox import Outbox
+from otelprof._otlp.exporter import Exporter, open_exporter
 from otelprof._spool.notices import post_notice
+from otelprof._spool.outbox import Outbox
 
 _SILENT_AFTER_S = 2.0
 # A receiver that denies only some requests must not fill the job's log.
@@ -55,19 +55,19 @@ class Sender:
         self._thread.join(timeout_s)
 
     def _run(self) -> None:
-        courier = open_courier(self._destination)
+        exporter = open_exporter(self._destination)
         while not self._closing.is_set():
             self._wake.clear()
             # One request each in turn, so that no rank's window holds up another's hang.
-            if not sum(self._send_one(courier, outbox) for outbox in list(self.outboxes)):
+            if not sum(self._send_one(exporter, outbox) for outbox in list(self.outboxes)):
                 self._wake.wait()
-        courier.close()
+        exporter.close()
 
-    def _send_one(self, courier: Courier, outbox: Outbox) -> bool:
+    def _send_one(self, exporter: Exporter, outbox: Outbox) -> bool:
         if self._closing.is_set() or (request := outbox.take()) is None:
             return False
         self._asked_at = time.monotonic()
-        receipt = courier.deliver(request, partial(self._keep_trying, courier))
+        receipt = exporter.deliver(request, partial(self._keep_trying, exporter))
         self._asked_at = None
         outbox.settle(receipt)
         if receipt.unsent is None:
@@ -79,11 +79,11 @@ class Sender:
                 warn_once("refused" if receipt.rejected else "receiver", receipt.problem)
         return True
 
-    def _keep_trying(self, courier: Courier, problem: str, delay_s: float) -> bool:
+    def _keep_trying(self, exporter: Exporter, problem: str, delay_s: float) -> bool:
         if self.failure is None:
             warn(f"spans wait in the spool: {problem}")
         self.failure = problem
-        if courier.denied:
+        if exporter.denied:
             self._tell_of_denial(problem)
         return not self._closing.wait(delay_s)
 

@@ -10,8 +10,8 @@ from otelprof._core.errors import InputError
 from otelprof._core.guard import log, warn
 from otelprof._core.settings import Settings
 from otelprof._ship.cleanup import Cleanup
-from otelprof._ship.crew import POLL_S, Crew
-from otelprof._ship.profiles.inbox import DroppedProfiles
+from otelprof._ship.profiles.inbox import ProfileInbox
+from otelprof._ship.shipper import POLL_S, Shipper
 from otelprof._spool import folder, locks
 from otelprof._spool.documents import read_manifest
 from otelprof._spool.notices import post_notice
@@ -34,10 +34,10 @@ _LIVE_JOB_GRACE_S = 5.0
 class Watcher:
     def __init__(self, root: Path, settings: Settings) -> None:
         self._root = root
-        self._crew = Crew(settings)
-        self._dropped = DroppedProfiles(root, settings)
+        self._shipper = Shipper(settings)
+        self._dropped = ProfileInbox(root, settings)
         self._refused: dict[Path, tuple[float, str]] = {}
-        self._cleanup = Cleanup(root, self, let_go=self._dismiss)
+        self._cleanup = Cleanup(root, self, let_go=self._release)
         self._scanned_at = 0.0
         self._turned_at = self._cleaned_at = time.monotonic()
         # Spools that could not be delivered whole, and that no follower holds for now.
@@ -51,19 +51,19 @@ class Watcher:
     def say(self, message: str) -> None:
         """In our own log, and in those of the running jobs."""
         warn(message)
-        for spool, follower in self._crew.followers.items():
+        for spool, follower in self._shipper.followers.items():
             if follower.job_alive:
                 post_notice(spool, message)
 
     def health(self) -> dict[str, object]:
         """An outage of the receiver is shown, and is no reason to be restarted."""
-        threads = self._draining or (self._crew.sender.alive and self._dropped.alive)
+        threads = self._draining or (self._shipper.sender.alive and self._dropped.alive)
         return {
             "healthy": threads and time.monotonic() - self._turned_at < _STUCK_AFTER_S,
-            "spools": len(self._crew.sender.outboxes),
+            "spools": len(self._shipper.sender.outboxes),
             "unsent_spans": self._unsent_spans(),
             "unsent_profiles": self._dropped.waiting,
-            "problem": self._crew.sender.problem or self._dropped.failure,
+            "problem": self._shipper.sender.problem or self._dropped.failure,
         }
 
     def run(self, stop: threading.Event) -> None:
@@ -78,7 +78,7 @@ class Watcher:
         self._scanned_at = 0.0
         while True:
             busy = self._turn()
-            followers = self._crew.followers.values()
+            followers = self._shipper.followers.values()
             waited_s = time.monotonic() - started
             if not busy:
                 for follower in followers:
@@ -89,7 +89,7 @@ class Watcher:
                 break
             if not busy:
                 time.sleep(POLL_S)
-        unfinished = any(not follower.job_alive for follower in self._crew.followers.values())
+        unfinished = any(not follower.job_alive for follower in self._shipper.followers.values())
         if unsent := unsent or unfinished or self._dropped.waiting:
             health = self.health()
             warn(
@@ -97,64 +97,64 @@ class Watcher:
                 f"in {self._root} for the next start: {health['problem'] or 'time ran out'}"
             )
         self._dropped.close()
-        self._crew.close(_CLOSE_S)
+        self._shipper.close(_CLOSE_S)
         return not (unsent or self._held_up)
 
     def _unsent_spans(self) -> int:
-        return sum(outbox.spans for outbox in list(self._crew.sender.outboxes))
+        return sum(outbox.spans for outbox in list(self._shipper.sender.outboxes))
 
     def _turn(self) -> bool:
         self._turned_at = now = time.monotonic()
         if now - self._scanned_at >= _SCAN_EVERY_S:
             self._scanned_at = now
-            self._adopt_new(now)
+            self._follow_new(now)
         if now - self._cleaned_at >= _CLEAN_EVERY_S:
             self._clean()
             self._cleaned_at = time.monotonic()
         busy = False
-        for spool in self._crew.followers:
+        for spool in self._shipper.followers:
             try:
-                busy |= self._tend(spool)
+                busy |= self._advance(spool)
             except Exception as error:
                 # One rank's spool must not stop the others'.
-                self._dismiss(spool)
+                self._release(spool)
                 self._refuse(spool, f"{spool}: shipping failed, and will be tried again: {error!r}")
         return busy
 
-    def _tend(self, spool: Path) -> bool:
-        busy = self._crew.tend(spool)
-        if spool in self._crew and (why := self._crew.held_up(spool, _METRICS_PATIENCE_S)):
+    def _advance(self, spool: Path) -> bool:
+        busy = self._shipper.advance(spool)
+        if spool in self._shipper and (why := self._shipper.held_up(spool, _METRICS_PATIENCE_S)):
             # A rejected request gets another try only when someone starts a command again.
-            rejected = self._crew.followers[spool].outbox.kept_spans
-            self._crew.dismiss(spool)
+            rejected = self._shipper.followers[spool].outbox.kept_spans
+            self._shipper.release(spool)
             self._held_up.add(spool)
             self._refuse(spool, f"{spool} stays: {why}", math.inf if rejected else _RETRY_AFTER_S)
         return busy
 
-    def _dismiss(self, spool: Path) -> None:
-        if spool in self._crew:
-            self._crew.dismiss(spool)
+    def _release(self, spool: Path) -> None:
+        if spool in self._shipper:
+            self._shipper.release(spool)
 
     def _clean(self) -> None:
         """While delivery works, it is what makes room."""
         with contextlib.suppress(OSError):
             self._cleanup.finish_removals()
             self._cleanup.remove_old(self._held_up)
-            failing = self._crew.sender.problem is not None
+            failing = self._shipper.sender.problem is not None
             self._cleanup.free_disk(spools_in(self._root) if failing else self._held_up)
 
-    def _adopt_new(self, now: float) -> None:
-        spools, followed = spools_in(self._root), self._crew.followers
+    def _follow_new(self, now: float) -> None:
+        spools, followed = spools_in(self._root), self._shipper.followers
         self._refused = {spool: self._refused[spool] for spool in spools if spool in self._refused}
         self._held_up &= set(spools) - followed.keys()
         # Newest first: those are the ones whose jobs run.
         for spool in reversed(spools):
             resting = spool in self._refused and now < self._refused[spool][0]
-            if spool in followed or resting or len(self._crew.sender.outboxes) >= _MAX_SPOOLS:
+            if spool in followed or resting or len(self._shipper.sender.outboxes) >= _MAX_SPOOLS:
                 continue
             try:
                 taken = read_manifest(spool).own_shipper and locks.is_held(spool / folder.JOB_LOCK)
-                if not taken and self._crew.adopt(spool):
+                if not taken and self._shipper.follow(spool):
                     log.info("otelprof: shipping %s", spool)
             except InputError as error:
                 self._refuse(spool, str(error))

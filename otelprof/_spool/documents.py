@@ -10,7 +10,7 @@ from otelprof._core.errors import InputError
 from otelprof._core.identity import Identity
 from otelprof._core.limits import Limits
 from otelprof._spool import folder
-from otelprof._spool.books import Books
+from otelprof._spool.counts import SpanCounts
 
 FORMAT_VERSION = 1
 # A file of any length takes up a whole block.
@@ -51,7 +51,7 @@ class Manifest(Struct, kw_only=True):
 
 
 class Status(Struct, kw_only=True):
-    books: Books = field(default_factory=Books)
+    counts: SpanCounts = field(name="books", default_factory=SpanCounts)
     windows_lost: int = 0
     # Why delivery is held up now.
     problem: str | None = None

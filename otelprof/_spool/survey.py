@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from otelprof._core.errors import InputError
 from otelprof._spool import folder, locks
-from otelprof._spool.books import Books
+from otelprof._spool.counts import SpanCounts
 from otelprof._spool.documents import read_manifest, read_status
 
 
@@ -16,7 +16,7 @@ class SpoolInfo(Struct):
     alive: bool = False
     shipping: bool = False
     bytes: int = 0
-    books: Books = field(default_factory=Books)
+    counts: SpanCounts = field(default_factory=SpanCounts)
     problem: str | None = None
     # False if it is foreign, damaged or of a newer format. Such a spool is left alone.
     readable: bool = False
@@ -40,7 +40,7 @@ def _inspect(path: Path) -> SpoolInfo:
         return SpoolInfo(path, problem=str(error))
     status = read_status(path)
     size = sum(folder.file_sizes(path).values())
-    return SpoolInfo(path, alive, shipping, size, status.books, status.problem, readable=True)
+    return SpoolInfo(path, alive, shipping, size, status.counts, status.problem, readable=True)
 
 
 def survey(root: Path) -> list[SpoolInfo]:

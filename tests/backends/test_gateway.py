@@ -43,7 +43,7 @@ def through_the_gateway(folder, percent):
         for n in range(2):
             front = gateway(folder / f"gateway{n}", samplers, f"http://127.0.0.1:{free_port()}")
             stack.enter_context(front)
-            couriers.append(stack.enter_context(closing(replay.courier_to(front.grpc_endpoint))))
+            couriers.append(stack.enter_context(closing(replay.exporter_to(front.grpc_endpoint))))
 
         def send(ranks):
             for rank in ranks:

@@ -7,7 +7,7 @@ from otelprof._core.destination import resolve_destination
 from otelprof._core.identity import Identity
 from otelprof._core.settings import Settings
 from otelprof._core.totals import DeviceTotals
-from otelprof._metrics.export import MetricsHub
+from otelprof._metrics.export import MetricsExporter
 from tests.support.backends import ROOT, eventually, load_yaml, sidecar, tags
 from tests.support.jobs import spool_root
 from tests.support.steady import STEADY, finish, recorded
@@ -89,7 +89,7 @@ def test_every_query_has_data(jobs, jaeger, prometheus, tmp_path):
 
 def record_a_device(endpoint):
     """A CPU has no kernels, so one rank's window is given a device's totals."""
-    hub = MetricsHub(resolve_destination(Settings(endpoint=endpoint), "metrics"))
+    hub = MetricsExporter(resolve_destination(Settings(endpoint=endpoint), "metrics"))
     job = hub.job(Identity(run_id="troubled", rank=2), (("service.name", "troubled"),))
     job.record_window([DeviceTotals(busy_ns=9, idle_ns=1, compute_ns=7, communication_ns=3)])
     hub.close(60)

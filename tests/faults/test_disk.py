@@ -54,12 +54,12 @@ def test_a_shipper_that_is_killed_on_a_full_disk_leaves_the_counts_right(jobs, o
             jobs, "size=3m", "true", 60, 50, 0, 9, 39, endpoint=faulty.endpoint, **settings
         )
         (spool,) = eventually(lambda: spools_in(seen_by(job)))
-        eventually(lambda: read_status(spool).books.sent == recorded(10, 50))
+        eventually(lambda: read_status(spool).counts.sent == recorded(10, 50))
         fill_disk(job)
         faulty.rule = lambda call: Reply(503 if outage else "OK")
         job.go_on()
         eventually(lambda: counted_steps(faulty) == 40)
-        eventually(lambda: read_status(spool).books.recorded == recorded(40, 50))
+        eventually(lambda: read_status(spool).counts.recorded == recorded(40, 50))
         shipper = job.shipper()
         shipper.kill()
         eventually(lambda: not runs(shipper))
@@ -172,7 +172,7 @@ def test_at_the_cap_the_oldest_steps_go_and_are_counted(jobs):
         settings = {"max_spool_bytes": 5 << 20, "shutdown_timeout_s": 120}
         job = jobs.python(STEADY, 60, 500, 0.02, 59, endpoint=faulty.endpoint, **settings)
         job.wait_for("paused")
-        eventually(lambda: read_status(spools()[0]).books.dropped)
+        eventually(lambda: read_status(spools()[0]).counts.dropped)
         faulty.start()
         job.go_on()
         finish(job)

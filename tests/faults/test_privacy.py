@@ -16,7 +16,7 @@ from otelprof._spool import folder
 from tests.support.backends import eventually
 from tests.support.faulty_receiver import FaultyReceiver, Reply
 from tests.support.jobs import spool_root, spools
-from tests.support.replay import courier_to
+from tests.support.replay import exporter_to
 from tests.support.sending import event, send, small_trace, text_of
 from tests.support.simulated import Job
 from tests.support.spans import Spans
@@ -146,8 +146,8 @@ def test_a_saved_profiles_values_leave_only_when_asked(receiver, capsys, saved, 
 
 @pytest.mark.parametrize("asked", [False, True])
 def test_a_dropped_profiles_values_leave_only_when_asked(receiver, saved, asked):
-    with closing(courier_to(receiver.http_endpoint)) as courier:
-        send_dropped_file(saved / "0.json", Settings(record_values=asked), courier, lambda *_: 0)
+    with closing(exporter_to(receiver.http_endpoint)) as exporter:
+        send_dropped_file(saved / "0.json", Settings(record_values=asked), exporter, lambda *_: 0)
     assert has_values(receiver.spans()) == (asked, asked)
 
 

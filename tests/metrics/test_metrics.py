@@ -17,8 +17,8 @@ from otelprof._core.settings import Settings
 from otelprof._core.totals import DeviceTotals
 from otelprof._metrics import range_labels
 from otelprof._metrics.definitions import COMMON_ATTRIBUTES, REFERENCE
-from otelprof._metrics.export import MetricsHub
-from otelprof._spool.books import Books
+from otelprof._metrics.export import MetricsExporter
+from otelprof._spool.counts import SpanCounts
 from otelprof._verdict.summary import StepSummary
 from tests.support.backends import eventually
 
@@ -26,7 +26,7 @@ MS = 1_000_000
 
 
 def open_hub(endpoint=None, **settings):
-    return MetricsHub(resolve_destination(Settings(endpoint=endpoint, **settings), "metrics"))
+    return MetricsExporter(resolve_destination(Settings(endpoint=endpoint, **settings), "metrics"))
 
 
 def open_job(hub, **identity):
@@ -68,8 +68,10 @@ def test_every_metric_has_the_recorded_value(receiver, endpoint):
     )
     job.record_window([DeviceTotals()])  # of the CPU alone
     job.record_memory("cuda:0", 1, 2, 3)
-    job.record_health(Books(recorded=5), 1, 0.25, False)
-    job.record_health(Books(recorded=100, sent=50, folded=20, rejected=3, dropped=2), 9, 0.5, False)
+    job.record_health(SpanCounts(recorded=5), 1, 0.25, False)
+    job.record_health(
+        SpanCounts(recorded=100, sent=50, folded=20, rejected=3, dropped=2), 9, 0.5, False
+    )
     hub.close(60)
 
     points = last_points(receiver)
@@ -168,8 +170,8 @@ def test_a_stall_is_exported_at_once_and_ends_with_the_job(receiver, monkeypatch
     hub = open_hub(receiver.http_endpoint)
     job, bystander = open_job(hub, rank=1), open_job(hub, rank=2)
     bystander.record_step(step(0), None)
-    job.record_health(Books(), 0, 0, True)
-    job.record_health(Books(), 0, 0, True)
+    job.record_health(SpanCounts(), 0, 0, True)
+    job.record_health(SpanCounts(), 0, 0, True)
     assert eventually(lambda: last_points(receiver))["stalled",].value == 1
 
     assert job.close().wait(60)
@@ -252,9 +254,9 @@ import sys
 from otelprof._core.destination import resolve_destination
 from otelprof._core.identity import Identity
 from otelprof._core.settings import Settings
-from otelprof._metrics.export import MetricsHub
+from otelprof._metrics.export import MetricsExporter
 
-hub = MetricsHub(resolve_destination(Settings(endpoint=sys.argv[1], protocol={protocol!r}), "metrics"))
+hub = MetricsExporter(resolve_destination(Settings(endpoint=sys.argv[1], protocol={protocol!r}), "metrics"))
 closed = hub.job(Identity(run_id="run"), ()).close()
 input()
 hub.close(0.1)
@@ -282,7 +284,7 @@ def test_with_metrics_off_nothing_runs():
     hub = open_hub(exporter="none")
     job = open_job(hub)
     job.record_step(step(0), None)
-    job.record_health(Books(), 0, 0, True)
+    job.record_health(SpanCounts(), 0, 0, True)
     assert job.close().is_set()
     assert set(threading.enumerate()) <= before
     hub.close(0)

@@ -7,7 +7,7 @@ import pytest
 
 from otelprof._otlp.transports.proxies import proxy_for
 from tests.support.certificates import Authority
-from tests.support.delivery import Patience, courier_to, deliver
+from tests.support.delivery import Patience, deliver, exporter_to
 from tests.support.faulty_receiver import FaultyReceiver, Reply
 from tests.support.requests import make_request
 from tests.support.sockets import TcpServer, relay
@@ -73,13 +73,13 @@ def test_a_replaced_certificate_file_is_read_again(protocol, authority, tmp_path
     trusted = Authority(tmp_path / "old").path
     with (
         FaultyReceiver(protocol, authority.issue("server")) as server,
-        courier_to(server.endpoint, CERTIFICATE=trusted) as courier,
+        exporter_to(server.endpoint, CERTIFICATE=trusted) as exporter,
     ):
-        assert_kept(courier.deliver(REQUEST, Patience()), "not trusted")
+        assert_kept(exporter.deliver(REQUEST, Patience()), "not trusted")
         os.unlink(trusted)
-        assert_kept(courier.deliver(REQUEST, Patience()), "cannot be used")
+        assert_kept(exporter.deliver(REQUEST, Patience()), "cannot be used")
         os.link(authority.path, trusted)
-        assert courier.deliver(REQUEST, Patience()).sent == 10
+        assert exporter.deliver(REQUEST, Patience()).sent == 10
 
 
 @both

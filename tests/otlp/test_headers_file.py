@@ -9,9 +9,9 @@ from otelprof._core.errors import UsageError
 from otelprof._core.headers import read_headers_file
 from otelprof._core.request import Request
 from otelprof._core.settings import resolve_settings
-from otelprof._otlp.courier import open_transport
+from otelprof._otlp.exporter import open_transport
 from otelprof._otlp.transports.outcome import Accepted
-from tests.support.delivery import Patience, courier_to, destination_of
+from tests.support.delivery import Patience, destination_of, exporter_to
 from tests.support.faulty_receiver import FaultyReceiver, needs_token
 from tests.support.requests import make_request
 
@@ -82,7 +82,7 @@ def test_a_swapped_link_rotates_the_token(protocol, signal, file, tmp_path, monk
 @both
 def test_nothing_is_sent_without_the_files_headers(protocol, file):
     request = make_request(3)
-    with FaultyReceiver(protocol) as server, courier_to(server.endpoint, headers_file=file) as way:
+    with FaultyReceiver(protocol) as server, exporter_to(server.endpoint, headers_file=file) as way:
         file.write_text("")
         receipt = way.deliver(request, Patience())
         assert receipt.unsent == request and str(file) in receipt.problem and not server.calls

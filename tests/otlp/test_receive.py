@@ -21,9 +21,9 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 from otelprof._cli.main import main
 from otelprof._core.request import Request
-from otelprof._otlp import receiver_limits as limits
 from otelprof._otlp.otlp_json import JsonLinesFile, from_json, to_json
-from otelprof._otlp.receiver import Receiver
+from otelprof._otlp.receiver import limits
+from otelprof._otlp.receiver.server import Receiver
 from otelprof._otlp.transports.outcome import TooLarge
 from otelprof._traces.wire import delimited
 from tests.support.delivery import deliver, send_once

@@ -1,11 +1,11 @@
-"""Drive a courier from a test, with no waiting."""
+"""Drive a exporter from a test, with no waiting."""
 
 from contextlib import closing
 
 from otelprof._core.destination import resolve_destination
 from otelprof._core.request import Request
 from otelprof._core.settings import resolve_settings
-from otelprof._otlp.courier import open_courier, open_transport
+from otelprof._otlp.exporter import open_exporter, open_transport
 
 
 class Patience:
@@ -30,8 +30,8 @@ def destination_of(endpoint=None, signal="traces", **options):
     )
 
 
-def courier_to(endpoint=None, **options):
-    return closing(open_courier(destination_of(endpoint, **options)))
+def exporter_to(endpoint=None, **options):
+    return closing(open_exporter(destination_of(endpoint, **options)))
 
 
 def send_once(body, endpoint, signal="traces", **options):
@@ -41,8 +41,8 @@ def send_once(body, endpoint, signal="traces", **options):
 
 
 def deliver(request, endpoint=None, patience=None, **options):
-    with courier_to(endpoint, **options) as courier:
-        receipt = courier.deliver(request, patience or Patience())
+    with exporter_to(endpoint, **options) as exporter:
+        receipt = exporter.deliver(request, patience or Patience())
     unsent = receipt.unsent.spans if receipt.unsent else 0
     assert receipt.sent + receipt.rejected + unsent == request.spans
     return receipt

@@ -13,7 +13,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Status
 from otelprof._core.request import Request
 from otelprof._otlp.decode import attributes_of, count_spans
 from otelprof._otlp.otlp_json import from_json
-from otelprof._otlp.receiver import Receiver
+from otelprof._otlp.receiver.server import Receiver
 
 
 class Event(NamedTuple):

@@ -10,9 +10,9 @@ import msgspec
 from msgspec import NODEFAULT, Struct, inspect
 
 from otelprof._ship.checkpoint import Checkpoint
-from otelprof._ship.outbox import Ledger
 from otelprof._ship.profiles.arrivals import _Arrival
 from otelprof._spool.documents import Capture, Manifest, Status
+from otelprof._spool.outbox import Ledger
 from otelprof._spool.records import Note
 from tests.support.pins import REQUIRED, dump
 

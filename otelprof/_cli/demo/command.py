@@ -22,7 +22,7 @@ from otelprof._core.errors import UsageError
 from otelprof._core.settings import resolve_settings
 from otelprof._otlp.decode import count_spans
 from otelprof._otlp.otlp_json import JsonLinesFile
-from otelprof._otlp.receiver import Receiver
+from otelprof._otlp.receiver.server import Receiver
 from otelprof._report.document import Judged, judge
 from otelprof._report.excerpts import Excerpts
 from otelprof._report.html import check_target, write_page

@@ -8,9 +8,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from otelprof._core.destination import Destination
 from otelprof._core.request import Request
-from otelprof._otlp.courier import open_courier, open_transport
 from otelprof._otlp.decode import count_spans
-from otelprof._otlp.patience import Patience
+from otelprof._otlp.delivery import Patience
+from otelprof._otlp.exporter import open_exporter, open_transport
 from otelprof._otlp.transports.outcome import Accepted
 
 _RETRY_TIMEOUT_S = 5.0
@@ -24,10 +24,10 @@ def relay_traces(
     """How many spans were accepted, and why the others were not."""
     patience = Patience(_RETRY_TIMEOUT_S, say)
     sent, problem = 0, None
-    with closing(open_courier(destination)) as courier:
+    with closing(open_exporter(destination)) as exporter:
         for message in requests:
             request = Request(message.SerializeToString(), count_spans(message))
-            receipt = courier.deliver(request, patience)
+            receipt = exporter.deliver(request, patience)
             sent += receipt.sent
             if receipt.unsent or receipt.rejected:
                 problem = receipt.problem or "no reason was given"

@@ -17,7 +17,7 @@ from otelprof._core.destination.endpoint import Protocol
 from otelprof._core.identity import configured_resource
 from otelprof._core.request import Request
 from otelprof._core.settings import Settings, sdk_disabled
-from otelprof._otlp.courier import open_transport
+from otelprof._otlp.exporter import open_transport
 from otelprof._otlp.transports.outcome import Accepted, Outcome, Refused, Retry
 from otelprof._otlp.transports.problems import BAD_CERTIFICATE
 from otelprof._otlp.transports.proxies import authority_of

@@ -103,16 +103,16 @@ def _describe_spools(spools: list[SpoolInfo]) -> Iterator[Line]:
 def _judge_spool(spool: SpoolInfo) -> Verdict:
     if not spool.readable:
         return Verdict("warning", spool.problem or f"{spool.path} cannot be read")
-    books = spool.books
-    counts = f"{books.sent:,} spans sent, {books.spooled:,} waiting"
-    if books.rejected or books.dropped:
-        counts += f", {books.rejected:,} rejected, {books.dropped:,} dropped"
+    counts = spool.counts
+    said = f"{counts.sent:,} spans sent, {counts.spooled:,} waiting"
+    if counts.rejected or counts.dropped:
+        said += f", {counts.rejected:,} rejected, {counts.dropped:,} dropped"
     if not spool.alive and not spool.shipping:
-        # With no shipper to count them, its books can be behind what it holds.
+        # With no shipper to count them, its counts can be behind what it holds.
         command = shlex.join(["otelprof", "send", str(spool.path)])
         size = f"{spool.bytes / 1e6:,.1f} MB"
         return Verdict("warning", f"a job that has ended left {size}; send it with: {command}")
     state = "running" if spool.alive else "ended"
     trouble = spool.problem or (None if spool.shipping else "no shipper is working on it")
-    text = f"{spool.path.name}: {state}, {counts}"
+    text = f"{spool.path.name}: {state}, {said}"
     return Verdict("warning", f"{text}; {trouble}") if trouble else Verdict("ok", text)

@@ -11,14 +11,14 @@ import click
 
 from otelprof._cli.delivery_flags import delivery_settings, why_discarded
 from otelprof._cli.options import DELIVERY, given, is_same_file, setting_options
+from otelprof._cli.send.inputs import Sending
 from otelprof._cli.send.output import Terminal, printable, summary, warnings
-from otelprof._cli.send.sending import Sending
 from otelprof._core.destination import resolve_destination
 from otelprof._core.errors import UsageError
 from otelprof._core.settings import Settings
-from otelprof._metrics.export import MetricsHub
-from otelprof._otlp.courier import Courier, open_courier
-from otelprof._otlp.patience import Patience
+from otelprof._metrics.export import MetricsExporter
+from otelprof._otlp.delivery import Patience
+from otelprof._otlp.exporter import Exporter, open_exporter
 from otelprof._otlp.transports.json_file import FileTransport
 from otelprof._read.discover import Found, find_profiles, holds_profile
 
@@ -66,14 +66,14 @@ def command(
         return 2
 
     file = None if out is None else _open_file(out, found)
-    courier = open_courier(resolve_destination(settings)) if file is None else Courier(file)
+    exporter = open_exporter(resolve_destination(settings)) if file is None else Exporter(file)
     target = _target(settings, out)
     # Whatever a spool is sent to has the only copy afterwards.
     discarded = why_discarded(settings) if out is None else _is_null(out) and f"--out is {out}"
-    with closing(courier), closing(terminal):
+    with closing(exporter), closing(terminal):
         # A full disk does not get better by waiting.
         patience = Patience(retry_timeout_s if out is None else 0, terminal.say)
-        sending = Sending(settings, courier, patience, terminal)
+        sending = Sending(settings, exporter, patience, terminal)
         account = sending.account
         for error in found.errors:
             sending.refuse(error)
@@ -93,7 +93,7 @@ def command(
             with contextlib.suppress(OSError):
                 shift_note.unlink()
 
-    if account.books.recorded or not (account.bad_inputs or discarded):
+    if account.counts.recorded or not (account.bad_inputs or discarded):
         for line in summary(account, target):
             click.echo(printable(line), err=target == _STDOUT)
     if file is not None and file.repeats:
@@ -105,7 +105,7 @@ def command(
     unasked = discarded and out is None and not flags["exporter"]
     if unasked and not found.spools:
         terminal.say(f"nothing was sent: {discarded}")
-    if account.failure or account.books.rejected or unasked or (discarded and found.spools):
+    if account.failure or account.counts.rejected or unasked or (discarded and found.spools):
         return 1
     return 2 if account.bad_inputs else 0
 
@@ -117,7 +117,7 @@ def _send_spools(sending: Sending, spools: Sequence[Path], settings: Settings | 
     """With `settings`, their metrics are exported too."""
     hub = None
     if settings is not None:
-        hub = MetricsHub(resolve_destination(settings, "metrics"), periodic=False)
+        hub = MetricsExporter(resolve_destination(settings, "metrics"), periodic=False)
     try:
         for spool in spools:
             sending.spool(spool, hub)

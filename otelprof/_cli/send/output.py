@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from otelprof._cli.send.sending import Account, Trace
+from otelprof._cli.send.inputs import Account, Trace
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -73,18 +73,18 @@ def printable(line: str) -> str:
 
 def summary(account: Account, target: str | None) -> Iterator[str]:
     """With no `target`, the spans were discarded."""
-    books = account.books
-    if books.sent and target is not None:
+    counts = account.counts
+    if counts.sent and target is not None:
         yield from _trace_ids(account)
     spooled = {trace_id for pairs in account.spool_traces.values() for _, trace_id in pairs}
-    traces = len(account.traces.keys() | spooled) if books.sent else 0
-    line = f"{'Discarded' if target is None else 'Sent'} {_count(books.sent, 'span')}"
-    line += f" in {_count(traces, 'trace')}" if traces and not books.spooled else ""
+    traces = len(account.traces.keys() | spooled) if counts.sent else 0
+    line = f"{'Discarded' if target is None else 'Sent'} {_count(counts.sent, 'span')}"
+    line += f" in {_count(traces, 'trace')}" if traces and not counts.spooled else ""
     others = (
-        (books.folded, "folded into their parents"),
-        (books.dropped, "dropped"),
-        (books.rejected, "rejected"),
-        (books.spooled, "not sent"),
+        (counts.folded, "folded into their parents"),
+        (counts.dropped, "dropped"),
+        (counts.rejected, "rejected"),
+        (counts.spooled, "not sent"),
     )
     line += ", because the exporter is none" if target is None else f" to {plain(target)}"
     yield "; ".join([line, *(f"{n:,} {what}" for n, what in others if n)]) + "."
@@ -117,14 +117,14 @@ def warnings(account: Account, shifted: bool, to_file: bool) -> Iterator[str]:
             "some traces pass --max-trace-bytes, which is too small even for their step and rank "
             "spans; raise it, or lower --ranks-per-trace"
         )
-    if account.books.sent and any(t.folded for t in account.traces.values()):
+    if account.counts.sent and any(t.folded for t in account.traces.values()):
         stepless = any(t.folded and t.first.step is None for t in account.traces.values())
         yield (
             "minor spans were folded to fit --max-trace-bytes, and totals still count them; "
             "0 sends every span"
             + (", and --step-range NAME splits a profile that has no steps" if stepless else "")
         )
-    if account.books.sent and account.traces and not shifted:
+    if account.counts.sent and account.traces and not shifted:
         age_s = time.time() - min(t.first.start_ns for t in account.traces.values()) / 1e9
         if age_s > _OLD_S:
             yield (
@@ -138,7 +138,7 @@ def warnings(account: Account, shifted: bool, to_file: bool) -> Iterator[str]:
     if account.failure:
         rest = f", and {_count(account.untried, 'more input')} not tried" if account.untried else ""
         yield (
-            f"gave up: {account.failure}; {_count(account.books.spooled, 'span')} not sent{rest}. "
+            f"gave up: {account.failure}; {_count(account.counts.spooled, 'span')} not sent{rest}. "
             "It is safe to run the command again"
             + ("" if to_file else ", and `otelprof doctor` checks the connection")
         )

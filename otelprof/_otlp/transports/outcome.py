@@ -1,4 +1,4 @@
-"""What every transport offers the courier."""
+"""What every transport offers the exporter."""
 
 from typing import Protocol
 

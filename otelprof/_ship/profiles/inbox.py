@@ -13,7 +13,7 @@ from otelprof._core.destination import resolve_destination
 from otelprof._core.errors import InputError
 from otelprof._core.guard import log, warn
 from otelprof._core.settings import Settings
-from otelprof._otlp.courier import Courier, open_courier
+from otelprof._otlp.exporter import Exporter, open_exporter
 from otelprof._read.discover import profiles_among
 from otelprof._read.wholeness import is_whole
 from otelprof._ship.profiles.files import send_dropped_file
@@ -37,7 +37,7 @@ class _File(Struct):
     settled: bool = False
 
 
-class DroppedProfiles:
+class ProfileInbox:
     """Of several watchers on a folder, the one that holds the lock does this."""
 
     def __init__(self, root: Path, settings: Settings) -> None:
@@ -65,19 +65,19 @@ class DroppedProfiles:
             if self._draining.wait(_SCAN_EVERY_S):
                 return
         sent = SentFiles(self._root)
-        courier = None
+        exporter = None
         while not self._closing.is_set():
             last_round = self._draining.is_set()
             ready, resting = self._scan(sent)
             for file in ready:
-                courier = courier or open_courier(resolve_destination(self._settings))
+                exporter = exporter or open_exporter(resolve_destination(self._settings))
                 if not self._closing.is_set():
-                    self._send(file, sent, courier)
+                    self._send(file, sent, exporter)
             if last_round and not resting:
                 break
             time.sleep(0.2) if last_round else self._draining.wait(_SCAN_EVERY_S)
-        if courier is not None:
-            courier.close()
+        if exporter is not None:
+            exporter.close()
         lock.release()
 
     def _scan(self, sent: SentFiles) -> tuple[list[_File], bool]:
@@ -126,7 +126,7 @@ class DroppedProfiles:
                             found = entry.stat(follow_symlinks=False)
                             yield entry.path, (found.st_size, found.st_mtime_ns)
 
-    def _send(self, file: _File, sent: SentFiles, courier: Courier) -> None:
+    def _send(self, file: _File, sent: SentFiles, exporter: Exporter) -> None:
         path, version = file.path, file.version
         attempts = sent.attempts(path, version)
 
@@ -142,12 +142,12 @@ class DroppedProfiles:
             if attempts >= _MAX_ATTEMPTS:
                 raise InputError(f"{path}: skipped, as the watcher ended {attempts} times on it")
             sent.note(path, version, attempts + 1)
-            books = send_dropped_file(
-                path, self._settings, courier, keep_trying, records=self._root
+            counts = send_dropped_file(
+                path, self._settings, exporter, keep_trying, records=self._root
             )
-            if books.spooled:
+            if counts.spooled:
                 return
-            log.info("otelprof: %s: %d spans sent, %d folded", path, books.sent, books.folded)
+            log.info("otelprof: %s: %d spans sent, %d folded", path, counts.sent, counts.folded)
         except InputError as error:
             warn(str(error))
         self.failure = None

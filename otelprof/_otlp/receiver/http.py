@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from google.rpc.status_pb2 import Status
 
 from otelprof._otlp.otlp_json import to_json
-from otelprof._otlp.receiver_limits import MAX_CHUNKS, Refusal, check_size, too_large
+from otelprof._otlp.receiver.limits import MAX_CHUNKS, Refusal, check_size, too_large
 
 _JSON = "application/json"
 _PROTOBUF = "application/x-protobuf"

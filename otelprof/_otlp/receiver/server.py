@@ -15,8 +15,8 @@ from typing_extensions import Self
 from otelprof._core.errors import UsageError
 from otelprof._otlp.otlp_json import from_json
 from otelprof._otlp.quiet_grpc import grpc
-from otelprof._otlp.receiver_http import HttpServer, Route
-from otelprof._otlp.receiver_limits import (
+from otelprof._otlp.receiver.http import HttpServer, Route
+from otelprof._otlp.receiver.limits import (
     MAX_REQUEST_BYTES,
     Refusal,
     check_json,

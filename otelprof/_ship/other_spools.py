@@ -10,15 +10,15 @@ from otelprof._core.destination import resolve_destination
 from otelprof._core.errors import InputError
 from otelprof._core.guard import warn_once
 from otelprof._core.settings import Settings
-from otelprof._metrics.export import MetricsHub
-from otelprof._otlp.courier import open_courier
-from otelprof._otlp.patience import Patience
+from otelprof._metrics.export import MetricsExporter
+from otelprof._otlp.delivery import Patience
+from otelprof._otlp.exporter import open_exporter
 from otelprof._ship.cleanup import Cleanup
+from otelprof._ship.drain import deliver_spool
 from otelprof._ship.follower import Follower, claim
-from otelprof._ship.leftover import deliver_spool
 from otelprof._ship.same_run import RunMatcher
 from otelprof._spool import folder, locks
-from otelprof._spool.books import Books
+from otelprof._spool.counts import SpanCounts
 from otelprof._spool.notices import post_notice
 from otelprof._spool.survey import spools_in
 
@@ -31,7 +31,7 @@ _WAIT_FOR_OTHERS_S = 15.0
 _LONGEST_HOLD_S = 30.0
 
 
-class Housekeeping:
+class OtherSpools:
     """Delivers the run's earlier attempts, and cleans up. It tells the job of both."""
 
     def __init__(self, own: Follower, settings: Settings) -> None:
@@ -103,23 +103,23 @@ class Housekeeping:
             worked = not self._earlier or self._deliver_earlier()
             self._cleanup.free_disk(ended)
         except Exception as error:
-            warn_once("housekeeping", f"looking after other spools failed: {error!r}")
+            warn_once("others", f"looking after other spools failed: {error!r}")
             return False
         return worked
 
     def _deliver_earlier(self) -> bool:
-        hub = MetricsHub(resolve_destination(self._settings, "metrics"), periodic=False)
+        hub = MetricsExporter(resolve_destination(self._settings, "metrics"), periodic=False)
         patience = Patience(_PATIENCE_S, lambda _: None)
         try:
-            with closing(open_courier(self._destination)) as courier:
+            with closing(open_exporter(self._destination)) as exporter:
                 for spool in list(self._earlier):
                     if (follower := self._claim(spool, hub)) is None:
                         continue
                     result = deliver_spool(
-                        follower, courier, patience, lambda _: patience.progressed()
+                        follower, exporter, patience, lambda _: patience.progressed()
                     )
-                    self._tell(spool, result.books, result.refusal)
-                    if result.books.spooled:
+                    self._tell(spool, result.counts, result.refusal)
+                    if result.counts.spooled:
                         return False
                     self._earlier.remove(spool)
                     if result.refusal:
@@ -128,7 +128,7 @@ class Housekeeping:
             hub.close(0)
         return True
 
-    def _claim(self, spool: Path, hub: MetricsHub) -> Follower | None:
+    def _claim(self, spool: Path, hub: MetricsExporter) -> Follower | None:
         """The lock gives each spool to one of the ranks."""
         try:
             return claim(spool, hub)
@@ -136,10 +136,10 @@ class Housekeeping:
             self._given_up.add(spool)
             return None
 
-    def _tell(self, spool: Path, books: Books, refusal: str | None) -> None:
-        if books.sent or books.rejected or books.dropped:
+    def _tell(self, spool: Path, counts: SpanCounts, refusal: str | None) -> None:
+        if counts.sent or counts.rejected or counts.dropped:
             because = f": {refusal}" if refusal else ""
-            self.say(f"an earlier attempt of this run left {spool}; {books.summary()}{because}")
+            self.say(f"an earlier attempt of this run left {spool}; {counts.summary()}{because}")
 
 
 def _job_runs(spool: Path) -> bool:

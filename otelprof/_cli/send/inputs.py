@@ -11,14 +11,14 @@ from msgspec import Struct, field
 from otelprof._core.errors import InputError
 from otelprof._core.request import Request
 from otelprof._core.settings import Settings
-from otelprof._metrics.export import MetricsHub
-from otelprof._otlp.courier import Courier
-from otelprof._otlp.patience import Patience
+from otelprof._metrics.export import MetricsExporter
+from otelprof._otlp.delivery import Patience
+from otelprof._otlp.exporter import Exporter
 from otelprof._record.context import surrounding_spans
 from otelprof._ship.profiles.conversion import Tally
 from otelprof._ship.profiles.converter_pool import ConverterPool, default_jobs
 from otelprof._ship.profiles.seats import seat_all
-from otelprof._spool.books import Books
+from otelprof._spool.counts import SpanCounts
 from otelprof._traces.placement import Placement
 from otelprof._traces.runs import Outline
 
@@ -39,7 +39,7 @@ class Trace(Struct):
 
 
 class Account(Struct):
-    books: Books = field(default_factory=Books)
+    counts: SpanCounts = field(default_factory=SpanCounts)
     traces: dict[bytes, Trace] = {}
     # The files of each (run id, attempt).
     sources: dict[tuple[str, int], dict[Path, None]] = {}
@@ -60,11 +60,11 @@ class Sending:
     """Once the receiver has been given up, nothing more is tried."""
 
     def __init__(
-        self, settings: Settings, courier: Courier, patience: Patience, observer: Observer
+        self, settings: Settings, exporter: Exporter, patience: Patience, observer: Observer
     ) -> None:
         self.account = Account()
         self._settings = settings
-        self._courier = courier
+        self._exporter = exporter
         self._patience = patience
         self._observer = observer
         self._warnings: set[str] = set()
@@ -101,21 +101,21 @@ class Sending:
                 self.account.sources.setdefault((who.run_id, who.attempt), {})[path] = None
             self._convert(pool, seated)
 
-    def spool(self, path: Path, hub: MetricsHub | None) -> None:
-        from otelprof._ship.leftover import send_spool
+    def spool(self, path: Path, hub: MetricsExporter | None) -> None:
+        from otelprof._ship.drain import send_spool
 
         if self._patience.exhausted:
             self.account.untried += 1
             return
         self._observer.begin("Sending a spool", None, "spans")
         try:
-            result = send_spool(path, self._courier, hub, self._patience, self._progress)
+            result = send_spool(path, self._exporter, hub, self._patience, self._progress)
         except InputError as error:
             self.refuse(error)
             return
-        books, added = self.account.books, result.books
-        for column in Books.__struct_fields__:
-            setattr(books, column, getattr(books, column) + getattr(added, column))
+        counts, added = self.account.counts, result.counts
+        for column in SpanCounts.__struct_fields__:
+            setattr(counts, column, getattr(counts, column) + getattr(added, column))
         self.account.spool_traces[path] = result.traces
         self.account.failure = result.failure or self.account.failure
         if added.rejected:
@@ -135,8 +135,8 @@ class Sending:
                 self._observer.say(f"{path}: skipped, because it is a copy of {original}")
             else:
                 surveyed[path] = survey.outlines
-                self.account.books.recorded += survey.dropped
-                self.account.books.dropped += survey.dropped
+                self.account.counts.recorded += survey.dropped
+                self.account.counts.dropped += survey.dropped
                 for problem in survey.problems:
                     self._observer.say(f"{path}: {problem}")
         return surveyed
@@ -163,15 +163,15 @@ class Sending:
         trace.ranks += 1
         trace.spans += tally.spans
         trace.folded += tally.folded
-        account.books.recorded += tally.spans + tally.folded
-        account.books.folded += tally.folded
+        account.counts.recorded += tally.spans + tally.folded
+        account.counts.folded += tally.folded
         account.over_budget |= tally.over_budget
         self._observer.advance(tally.folded)
 
     def _deliver(self, request: Request) -> None:
-        receipt = self._courier.deliver(request, self._patience)
-        self.account.books.sent += receipt.sent
-        self.account.books.rejected += receipt.rejected
+        receipt = self._exporter.deliver(request, self._patience)
+        self.account.counts.sent += receipt.sent
+        self.account.counts.rejected += receipt.rejected
         self._progress(receipt.sent + receipt.rejected)
         if receipt.unsent:
             self.account.failure = receipt.problem

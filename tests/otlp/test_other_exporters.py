@@ -13,8 +13,8 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from otelprof._core.errors import UsageError
 from otelprof._core.request import Request
-from otelprof._otlp.courier import Receipt, open_file_courier
-from tests.support.delivery import Patience, courier_to, deliver
+from otelprof._otlp.exporter import ExportResult, open_file_exporter
+from tests.support.delivery import Patience, deliver, exporter_to
 from tests.support.receiver import spans_in_file, spans_in_requests
 from tests.support.requests import make_message, make_request
 
@@ -87,27 +87,27 @@ def test_a_broken_exporter_keeps_the_data_and_says_why(plugin, factory, why):
 def test_a_slow_exporter_is_waited_for_and_not_called_twice(plugin):
     release, calls = threading.Event(), []
     plugin.make = lambda: types.SimpleNamespace(export=lambda s: calls.append(release.wait(60)))
-    with courier_to(exporter="plugin:make", TIMEOUT=100) as courier:
-        assert "has not returned" in courier.deliver(REQUEST, Patience(1)).problem
+    with exporter_to(exporter="plugin:make", TIMEOUT=100) as exporter:
+        assert "has not returned" in exporter.deliver(REQUEST, Patience(1)).problem
         release.set()
-        assert courier.deliver(REQUEST, Patience(100)).sent == 3
+        assert exporter.deliver(REQUEST, Patience(100)).sent == 3
     assert calls == [True]
 
 
 def test_console_and_none(capsys):
     assert deliver(make_request(1), exporter="console").sent == 1
     assert json.loads(capsys.readouterr().out)["name"] == "span 0"
-    assert deliver(REQUEST, exporter="none") == Receipt(3, 0, None, None)
+    assert deliver(REQUEST, exporter="none") == ExportResult(3, 0, None, None)
     assert not capsys.readouterr().out
 
 
 def test_the_file_is_otlp_json_lines(tmp_path):
     path = tmp_path / "out.jsonl"
     path.write_text("old\n")
-    courier = open_file_courier(path)
-    assert [courier.deliver(r, Patience()).sent for r in (rich_request(), REQUEST)] == [4, 3]
-    assert courier.deliver(Request(b"\xff", 2), Patience()).rejected == 2
-    courier.close()
+    exporter = open_file_exporter(path)
+    assert [exporter.deliver(r, Patience()).sent for r in (rich_request(), REQUEST)] == [4, 3]
+    assert exporter.deliver(Request(b"\xff", 2), Patience()).rejected == 2
+    exporter.close()
     assert spans_in_file(path) == spans_in_requests([rich_request(), REQUEST])
     first, _ = map(json.loads, path.read_text().splitlines())
     span = first["resourceSpans"][0]["scopeSpans"][0]["spans"][1]
@@ -120,19 +120,19 @@ def test_the_file_is_otlp_json_lines(tmp_path):
 
 def test_a_file_that_cannot_be_made_is_a_usage_error(tmp_path):
     with pytest.raises(UsageError, match="No such file"):
-        open_file_courier(tmp_path / "missing" / "out.jsonl")
+        open_file_exporter(tmp_path / "missing" / "out.jsonl")
 
 
 def test_a_full_disk_keeps_the_data_and_leaves_whole_lines(tmp_path):
     path = tmp_path / "out.jsonl"
     program = f"""
 import resource
-from otelprof._otlp.courier import Request, open_file_courier
+from otelprof._otlp.exporter import Request, open_file_exporter
 resource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500))
-courier = open_file_courier({str(path)!r})
+exporter = open_file_exporter({str(path)!r})
 request = Request({REQUEST.body!r}, 3)
-assert courier.deliver(request, lambda *_: False).sent == 3
-assert courier.deliver(request, lambda *_: False).unsent == request
+assert exporter.deliver(request, lambda *_: False).sent == 3
+assert exporter.deliver(request, lambda *_: False).unsent == request
 """
     subprocess.run([sys.executable, "-B", "-c", program], check=True)
     assert len(spans_in_file(path)) == 3

@@ -12,9 +12,9 @@ import time
 import pytest
 
 from otelprof._core.request import Request
-from otelprof._otlp.courier import MAX_DELAY_S, MAX_THROTTLE_S, Courier, Receipt
+from otelprof._otlp.exporter import MAX_DELAY_S, MAX_THROTTLE_S, Exporter, ExportResult
 from otelprof._otlp.transports.outcome import Accepted, Refused, Retry, TooLarge
-from tests.support.delivery import Patience, courier_to, deliver
+from tests.support.delivery import Patience, deliver, exporter_to
 from tests.support.faulty_receiver import (
     GRPC_DENIED,
     GRPC_DROPPED,
@@ -32,7 +32,7 @@ from tests.support.requests import make_message, make_request
 from tests.support.sockets import TcpServer, answer_http2, drip, never_answer, reset
 
 REQUEST = make_request(10)
-ALL_SENT = Receipt(10, 0, None, None)
+ALL_SENT = ExportResult(10, 0, None, None)
 
 
 @pytest.fixture(params=["grpc", "http"])
@@ -75,10 +75,10 @@ def test_compression_shrinks_what_is_on_the_wire(faulty, compression):
 
 def _fates(faulty, statuses):
     fates = {}
-    with courier_to(faulty.endpoint) as courier:
+    with exporter_to(faulty.endpoint) as exporter:
         for status in statuses:
             faulty.script(Reply(status, "because"))
-            receipt = courier.deliver(REQUEST, Patience())
+            receipt = exporter.deliver(REQUEST, Patience())
             assert str(status) in receipt.problem and "because" in receipt.problem
             assert (receipt.unsent, receipt.rejected) in ((REQUEST, 0), (None, 10))
             fates[status] = receipt
@@ -127,15 +127,17 @@ def test_a_proxys_status_on_a_grpc_call_keeps_the_spans(status, advice):
 def test_a_proxys_413_on_a_grpc_call_splits_the_request():
     request, arrived = make_request(100), []
     with TcpServer(answer_http2(lambda size: 413 if size > 2000 else None, arrived)) as proxy:
-        assert deliver(request, f"http://127.0.0.1:{proxy.port}") == Receipt(100, 0, None, None)
+        assert deliver(request, f"http://127.0.0.1:{proxy.port}") == ExportResult(
+            100, 0, None, None
+        )
     assert spans_in_requests([Request(b"".join(arrived), 100)]) == spans_in_requests([request])
 
 
-def test_a_cautious_courier_keeps_what_was_refused_for_its_credentials_or_path(faulty):
+def test_what_was_refused_for_its_credentials_or_path_is_kept(faulty):
     wrong_path = "UNIMPLEMENTED" if faulty.protocol == "grpc" else 404
     faulty.script(Reply("UNAUTHENTICATED"), Reply(wrong_path), Reply("INVALID_ARGUMENT"))
-    with courier_to(faulty.endpoint) as courier:
-        receipts = [courier.deliver(REQUEST, Patience(9), cautious=True) for _ in range(3)]
+    with exporter_to(faulty.endpoint) as exporter:
+        receipts = [exporter.deliver(REQUEST, Patience(9), cautious=True) for _ in range(3)]
     assert [(r.unsent, r.rejected) for r in receipts] == [(REQUEST, 0), (REQUEST, 0), (None, 10)]
     assert len(faulty.calls) == 3
 
@@ -143,8 +145,8 @@ def test_a_cautious_courier_keeps_what_was_refused_for_its_credentials_or_path(f
 def test_backoff_grows_is_jittered_and_capped_and_starts_again(faulty):
     faulty.script(*[Reply("UNAVAILABLE")] * 12, Reply(), Reply("UNAVAILABLE"))
     first, second = Patience(99), Patience(99)
-    with courier_to(faulty.endpoint) as courier:
-        assert courier.deliver(REQUEST, first) == courier.deliver(REQUEST, second) == ALL_SENT
+    with exporter_to(faulty.endpoint) as exporter:
+        assert exporter.deliver(REQUEST, first) == exporter.deliver(REQUEST, second) == ALL_SENT
     assert first.delays[:6] == sorted(first.delays[:6]) and first.delays[0] <= 0.1
     assert all(MAX_DELAY_S / 2 <= delay <= MAX_DELAY_S for delay in first.delays[6:])
     assert len(set(first.delays)) == 12
@@ -218,11 +220,11 @@ def test_an_unreadable_success_is_a_success(faulty, body):
 def test_too_large_is_split_in_order_and_the_size_is_remembered(faulty):
     request = make_request(200, resources=3)
     faulty.rule = size_limit(3000)
-    with courier_to(faulty.endpoint) as courier:
-        assert courier.deliver(request, Patience()) == Receipt(200, 0, None, None)
+    with exporter_to(faulty.endpoint) as exporter:
+        assert exporter.deliver(request, Patience()) == ExportResult(200, 0, None, None)
         assert faulty.spans() == spans_in_requests([request])
         faulty.calls.clear()
-        assert courier.deliver(request, Patience()).sent == 200
+        assert exporter.deliver(request, Patience()).sent == 200
     assert max(len(call.body) for call in faulty.calls) <= 3000
 
 
@@ -242,8 +244,8 @@ def test_a_request_too_large_to_arrive_in_time_is_split(faulty):
 
 def test_a_huge_span_loses_only_its_bulk(faulty):
     faulty.rule = size_limit(20_000)
-    with courier_to(faulty.endpoint) as courier:
-        receipt = courier.deliver(
+    with exporter_to(faulty.endpoint) as exporter:
+        receipt = exporter.deliver(
             make_request(100, padding=lambda i: 50_000 * (i == 0)), Patience()
         )
         assert receipt.sent == 100 and "large attributes" in receipt.problem
@@ -251,7 +253,7 @@ def test_a_huge_span_loses_only_its_bulk(faulty):
         assert_sound(faulty.spans())
         assert faulty.spans()[0].attributes == {"otelprof.step": 7}
         faulty.calls.clear()
-        courier.deliver(make_request(100), Patience())
+        exporter.deliver(make_request(100), Patience())
     assert len(faulty.calls) == 1
 
 
@@ -265,19 +267,19 @@ def test_a_span_that_can_never_fit_is_the_only_loss(faulty):
 
 def test_a_receiver_that_calls_everything_too_large_is_not_flooded(faulty):
     faulty.rule = size_limit(0)
-    with courier_to(faulty.endpoint) as courier:
-        assert courier.deliver(make_request(5000), Patience()).rejected == 5000
+    with exporter_to(faulty.endpoint) as exporter:
+        assert exporter.deliver(make_request(5000), Patience()).rejected == 5000
         assert len(faulty.calls) < 40
         faulty.rule = size_limit(1 << 20)
-        courier.deliver(make_request(5000), Patience())
+        exporter.deliver(make_request(5000), Patience())
     assert [request.spans for request in faulty.requests] == [5000]
 
 
 def test_a_limit_learnt_from_a_passing_fault_wears_off(faulty):
     faulty.script(Reply("RESOURCE_EXHAUSTED"))
-    with courier_to(faulty.endpoint) as courier:
+    with exporter_to(faulty.endpoint) as exporter:
         for _ in range(70):
-            courier.deliver(REQUEST, Patience())
+            exporter.deliver(REQUEST, Patience())
     assert (faulty.requests[0].spans, faulty.requests[-1].spans) == (5, 10)
 
 
@@ -308,11 +310,11 @@ def test_every_span_is_accounted_for_once_under_random_faults(seed):
                 arrived.extend(spans)
             return outcome
 
-    courier = Courier(Moody(), max_spans=16)
+    exporter = Exporter(Moody(), max_spans=16)
     request = make_request(chance.randint(1, 200), resources=chance.randint(1, 5))
     expected, sent, unsent = spans_in_requests([request]), 0, request
     while unsent:
-        receipt = courier.deliver(unsent, lambda *_: chance.random() < 0.5)
+        receipt = exporter.deliver(unsent, lambda *_: chance.random() < 0.5)
         sent, unsent = sent + receipt.sent, receipt.unsent
         refused.append(receipt.rejected)
     assert (sent, sent + sum(refused)) == (len(arrived), request.spans)
@@ -322,15 +324,15 @@ def test_every_span_is_accounted_for_once_under_random_faults(seed):
 @pytest.mark.parametrize("fault", [never_answer, drip, reset, "absent"])
 def test_a_broken_wire_keeps_the_data_and_the_next_attempt_recovers(faulty, fault):
     request = make_request(10, padding=lambda _: 100_000)
-    with courier_to(faulty.endpoint, TIMEOUT=2000) as courier:
-        assert courier.deliver(REQUEST, Patience(5)) == ALL_SENT
+    with exporter_to(faulty.endpoint, TIMEOUT=2000) as exporter:
+        assert exporter.deliver(REQUEST, Patience(5)) == ALL_SENT
         faulty.stop() if fault == "absent" else faulty.break_wire(fault)
-        receipt = courier.deliver(request, Patience(0 if fault in (drip, never_answer) else 8))
+        receipt = exporter.deliver(request, Patience(0 if fault in (drip, never_answer) else 8))
         assert (receipt.sent, receipt.unsent) == (0, request)
         assert faulty.endpoint in receipt.problem
         faulty.break_wire(None)
         faulty.start()
-        assert courier.deliver(receipt.unsent, Patience(1)) == ALL_SENT
+        assert exporter.deliver(receipt.unsent, Patience(1)) == ALL_SENT
 
 
 @pytest.mark.parametrize("framing", [b"Content-Length: 99999999", b"Connection: close"])
@@ -343,17 +345,17 @@ def test_a_success_whose_body_never_ends_stops_at_the_deadline(framing):
 
 
 def test_one_connection_serves_many_requests(faulty):
-    with courier_to(faulty.endpoint) as courier:
+    with exporter_to(faulty.endpoint) as exporter:
         for _ in range(5):
-            assert courier.deliver(REQUEST, Patience()) == ALL_SENT
+            assert exporter.deliver(REQUEST, Patience()) == ALL_SENT
     assert faulty.wire.connections == 1
 
 
 @http_only
 def test_a_connection_closed_while_idle_is_no_failure(faulty):
-    with courier_to(faulty.endpoint) as courier:
+    with exporter_to(faulty.endpoint) as exporter:
         for _ in range(3):
-            assert courier.deliver(REQUEST, Patience()) == ALL_SENT
+            assert exporter.deliver(REQUEST, Patience()) == ALL_SENT
             faulty.wire.cut()
 
 
@@ -375,8 +377,8 @@ from otelprof._core.destination import resolve_destination
 from otelprof._core.settings import Settings
 destination = resolve_destination(Settings(endpoint={faulty.endpoint!r}))
 assert not {{"grpc", "google.protobuf", "opentelemetry"}} & set(sys.modules)
-from otelprof._otlp.courier import Request, open_courier
-assert open_courier(destination).deliver(Request({REQUEST.body!r}, 10), None).sent == 10
+from otelprof._otlp.exporter import Request, open_exporter
+assert open_exporter(destination).deliver(Request({REQUEST.body!r}, 10), None).sent == 10
 assert not {{"grpc", "opentelemetry.sdk"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)

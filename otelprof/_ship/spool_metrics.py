@@ -5,7 +5,7 @@ from pathlib import Path
 
 from otelprof._core.identity import resource_of
 from otelprof._core.totals import DeviceTotals
-from otelprof._metrics.export import MetricsHub
+from otelprof._metrics.export import MetricsExporter
 from otelprof._metrics.meters import Meters
 from otelprof._metrics.rank import JobMetrics
 from otelprof._metrics.totals import Totals
@@ -14,7 +14,7 @@ from otelprof._ship.journal.lots import Lot, key_of
 from otelprof._ship.journal.state import Period
 from otelprof._ship.placing import place
 from otelprof._spool import folder
-from otelprof._spool.books import Books
+from otelprof._spool.counts import SpanCounts
 from otelprof._spool.documents import Manifest
 from otelprof._spool.records import Memory
 from otelprof._spool.reserved import ReservedFile
@@ -23,7 +23,7 @@ from otelprof._verdict.summary import StepSummary
 _MAX_EARLY_DEVICES = 64
 
 
-class Measurements:
+class SpoolMetrics:
     """They start with the first step, window or hang, when the rank knows who it is.
 
     With nowhere to export them they are still added up, for whoever ships the rest of the spool.
@@ -32,7 +32,7 @@ class Measurements:
     def __init__(
         self,
         spool: Path,
-        hub: MetricsHub | None,
+        hub: MetricsExporter | None,
         manifest: Manifest,
         checkpoint: Checkpoint,
         exemplars: bool,
@@ -82,10 +82,10 @@ class Measurements:
         elif len(self._memory) < _MAX_EARLY_DEVICES:
             self._memory[memory.device] = memory
 
-    def health(self, books: Books, spool_bytes: int) -> None:
+    def health(self, counts: SpanCounts, spool_bytes: int) -> None:
         stalled = self._state.stalled_at_ns is not None
         if (job := self._started() if stalled else self._job) is not None:
-            job.record_health(books, spool_bytes, self._state.paused_ns / 1e9, stalled)
+            job.record_health(counts, spool_bytes, self._state.paused_ns / 1e9, stalled)
 
     def publish(self) -> None:
         """The checkpoint has the totals, so they may be exported."""

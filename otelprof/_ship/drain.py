@@ -14,13 +14,13 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from otelprof._core import attributes as names
 from otelprof._core.errors import InputError
-from otelprof._core.request import Request
-from otelprof._metrics.export import MetricsHub
-from otelprof._otlp.courier import Courier, Receipt
+from otelprof._core.request import ExportResult, Request
+from otelprof._metrics.export import MetricsExporter
 from otelprof._otlp.decode import attributes_of, scopes_of
+from otelprof._otlp.exporter import Exporter
 from otelprof._ship.follower import Follower, claim
 from otelprof._spool import folder, locks
-from otelprof._spool.books import Books
+from otelprof._spool.counts import SpanCounts
 from otelprof._spool.documents import read_manifest
 
 # The job's own shipper ends within this time.
@@ -30,7 +30,7 @@ _RETRY_METRICS_S = 0.5
 
 class SpoolResult(Struct):
     # Of what the spool still held.
-    books: Books
+    counts: SpanCounts
     traces: list[tuple[int | None, bytes]] = []
     # Why spans were rejected, and why delivery was given up.
     refusal: str | None = None
@@ -40,31 +40,31 @@ class SpoolResult(Struct):
 
 def send_spool(
     spool: Path,
-    courier: Courier,
-    hub: MetricsHub | None,
+    exporter: Exporter,
+    hub: MetricsExporter | None,
     keep_trying: Callable[[str, float], bool],
     on_progress: Callable[[int], None],
 ) -> SpoolResult:
     """Waits for the spool's own shipper to end. Raises `InputError`."""
     follower = _take_over(spool, hub)
     if follower is None:
-        return SpoolResult(Books())
-    return deliver_spool(follower, courier, keep_trying, on_progress)
+        return SpoolResult(SpanCounts())
+    return deliver_spool(follower, exporter, keep_trying, on_progress)
 
 
 def deliver_spool(
     follower: Follower,
-    courier: Courier,
+    exporter: Exporter,
     keep_trying: Callable[[str, float], bool],
     on_progress: Callable[[int], None],
 ) -> SpoolResult:
     """Deliver what is left, and release the spool. It is removed once it is empty."""
     traces: dict[bytes, int | None] = {}
-    result = SpoolResult(Books(), removed=False)
+    result = SpoolResult(SpanCounts(), removed=False)
     try:
-        before = follower.books
+        before = follower.counts
         for request in _requests(follower, final=False):
-            receipt = courier.deliver(request, keep_trying, cautious=True)
+            receipt = exporter.deliver(request, keep_trying, cautious=True)
             follower.outbox.settle(receipt)
             if receipt.sent:
                 _note_traces(request, traces)
@@ -77,8 +77,8 @@ def deliver_spool(
         else:
             result.failure = _export_metrics(follower, keep_trying)
             result.removed = not (result.failure or follower.outbox.kept_spans)
-        result.books = follower.books.since(before)
-        result.books.rejected += follower.outbox.kept_spans
+        result.counts = follower.counts.since(before)
+        result.counts.rejected += follower.outbox.kept_spans
         follower.report(result.failure)
     finally:
         follower.release(remove=result.removed)
@@ -103,7 +103,7 @@ def read_spool(spool: Path) -> Iterator[ExportTraceServiceRequest]:
             assert follower is not None
             try:
                 for request in _requests(follower, final=running):
-                    follower.outbox.settle(Receipt(request.spans, 0, None, None))
+                    follower.outbox.settle(ExportResult(request.spans, 0, None, None))
                     with contextlib.suppress(DecodeError):
                         yield ExportTraceServiceRequest.FromString(request.body)
             finally:
@@ -123,7 +123,7 @@ def _export_metrics(follower: Follower, keep_trying: Callable[[str, float], bool
     return None
 
 
-def _take_over(spool: Path, hub: MetricsHub | None) -> Follower | None:
+def _take_over(spool: Path, hub: MetricsExporter | None) -> Follower | None:
     """`None` if the job's own shipper finished the work meanwhile."""
     deadline = time.monotonic() + _SHIPPER_WAIT_S
     try:

@@ -4,14 +4,12 @@ import contextlib
 import re
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from msgspec import Struct
 
-from otelprof._core.request import Request
-from otelprof._otlp.courier import Receipt
-from otelprof._otlp.thinning import thin
+from otelprof._core.request import ExportResult, Request
 from otelprof._spool import folder
 from otelprof._spool.documents import read_document, write_document
 
@@ -51,9 +49,18 @@ class Ledger(Struct, kw_only=True):
 
 
 class Outbox:
-    def __init__(self, spool: Path, nonce: bytes, next_request: int | None) -> None:
-        """Stored requests from `next_request` on are discarded. With `None`, all are kept."""
-        self._spool = spool
+    def __init__(
+        self,
+        spool: Path,
+        nonce: bytes,
+        next_request: int | None,
+        thin: Callable[[Iterable[Request]], Iterable[Request]],
+    ) -> None:
+        """Stored requests from `next_request` on are discarded. With `None`, all are kept.
+
+        `thin` takes the operators out of a batch of requests, when there is no room for them.
+        """
+        self._spool, self._without_operators = spool, thin
         ledger = read_document(spool / folder.LEDGER, Ledger)
         self.ledger = ledger if ledger and ledger.nonce == nonce else Ledger(nonce=nonce)
         self.lock = threading.RLock()
@@ -131,7 +138,7 @@ class Outbox:
                 self._remove(self._entries.popleft())
         return None
 
-    def settle(self, receipt: Receipt) -> None:
+    def settle(self, receipt: ExportResult) -> None:
         with self.lock:
             entry, self._in_flight = self._in_flight, None
             if entry is None or self._closed:
@@ -198,7 +205,7 @@ class Outbox:
         return self.size > max_bytes or self.in_memory > _MAX_MEMORY_BYTES
 
     def _thin(self, batch: list[Entry]) -> None:
-        thinned = thin(self._load(entry) or Request(b"", 0) for entry in batch)
+        thinned = self._without_operators(self._load(entry) or Request(b"", 0) for entry in batch)
         # Children first, so that a crash half way leaves no span without its parent.
         for entry, request in reversed(list(zip(batch, thinned, strict=True))):
             if request.spans:

@@ -25,29 +25,31 @@ def report_unsent(
     spool: Path, status: Status, why: str, settings: Settings, destination: Destination
 ) -> None:
     size = f"{sum(folder.file_sizes(spool).values()) / 1e6:.1f} MB"
-    books = status.books
-    amount = f"{books.spooled:,} spans" if books.spooled else "spans"
+    counts = status.counts
+    amount = f"{counts.spooled:,} spans" if counts.spooled else "spans"
     amount = "the last metrics" if status.metrics_unsent else amount
     # The other exit line has these counts if anything was lost.
-    partly = books.spooled and (books.sent or books.folded) and not _has_losses(status)
-    counts = f" So far, {books.summary()}." if partly else ""
+    partly = counts.spooled and (counts.sent or counts.folded) and not _has_losses(status)
+    so_far = f" So far, {counts.summary()}." if partly else ""
     secrets = destination.headers or destination.query
     how = " (and the job's headers in OTELPROF_HEADERS)" if secrets else ""
     warn(
-        f"{amount} are unsent and stay in the spool ({size}): {why.rstrip('.')}.{counts} "
+        f"{amount} are unsent and stay in the spool ({size}): {why.rstrip('.')}.{so_far} "
         f"Send them later{how} with: {_send_command(spool, settings, destination)}"
     )
 
 
-def report_books(status: Status) -> None:
-    books = status.books
+def report_counts(status: Status) -> None:
+    counts = status.counts
     if _has_losses(status):
         lost = status.windows_lost
         windows = f"; {lost} window(s) lost their operators" if lost else ""
-        warn(f"{books.summary()}{windows}: {'; '.join(status.losses)}")
+        warn(f"{counts.summary()}{windows}: {'; '.join(status.losses)}")
     elif status.done:
-        log.info("otelprof: %d spans sent, %d folded into their parents", books.sent, books.folded)
+        log.info(
+            "otelprof: %d spans sent, %d folded into their parents", counts.sent, counts.folded
+        )
 
 
 def _has_losses(status: Status) -> bool:
-    return bool(status.books.rejected or status.books.dropped or status.windows_lost)
+    return bool(status.counts.rejected or status.counts.dropped or status.windows_lost)

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class Books(Struct, kw_only=True):
+class SpanCounts(Struct, kw_only=True):
     """Counts of spans: recorded = sent + folded + rejected + dropped + spooled."""
 
     recorded: int = 0
@@ -25,10 +25,10 @@ class Books(Struct, kw_only=True):
         parts += [f"{self.spooled:,} still in the spool"] if self.spooled else []
         return f"of {self.recorded:,} spans, {', '.join(parts)}"
 
-    def since(self, earlier: "Books") -> "Books":
+    def since(self, earlier: "SpanCounts") -> "SpanCounts":
         """The account of the spans that were still spooled or unread at that time."""
         added = {
             name: getattr(self, name) - getattr(earlier, name) for name in self.__struct_fields__
         }
         added["recorded"] += earlier.spooled
-        return Books(**added)
+        return SpanCounts(**added)

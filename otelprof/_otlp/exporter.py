@@ -7,11 +7,10 @@ import random
 from collections.abc import Callable
 
 from google.protobuf.message import DecodeError
-from msgspec import Struct
 
 from otelprof._core.destination import Destination
 from otelprof._core.limits import unset_bad_limits
-from otelprof._core.request import Request
+from otelprof._core.request import ExportResult, Request
 from otelprof._otlp import split
 from otelprof._otlp.transports.outcome import Accepted, Outcome, Refused, Retry, Transport
 
@@ -26,18 +25,6 @@ _PROBE_AFTER = 64
 _HOPELESS_AFTER = 8
 # A timeout is not blamed on the size of a request this small.
 _QUICK_BYTES = 64 << 10
-
-
-class Receipt(Struct, frozen=True):
-    """What became of a request: sent + rejected + unsent.spans == request.spans.
-
-    `problem` says why spans were rejected or are unsent. With neither, it is a warning.
-    """
-
-    sent: int
-    rejected: int
-    unsent: Request | None
-    problem: str | None
 
 
 class _SizeLimit:
@@ -58,7 +45,7 @@ class _SizeLimit:
             self.bytes *= 1.5
 
 
-class Courier:
+class Exporter:
     """For one thread at a time."""
 
     def __init__(self, transport: Transport, max_spans: float = math.inf) -> None:
@@ -73,7 +60,7 @@ class Courier:
 
     def deliver(
         self, request: Request, keep_trying: Callable[[str, float], bool], *, cautious: bool = False
-    ) -> Receipt:
+    ) -> ExportResult:
         """Send until every span is accepted or refused, or `keep_trying` returns False.
 
         `keep_trying(problem, delay_s)` is called after a retryable failure, and does the waiting.
@@ -102,7 +89,7 @@ class Courier:
                 delay_s = self._next_delay_s(outcome.after_s)
                 if not (cautious and self.denied) and keep_trying(outcome.problem, delay_s):
                     continue
-                return Receipt(sent, rejected, split.join(waiting[::-1]), outcome.problem)
+                return ExportResult(sent, rejected, split.join(waiting[::-1]), outcome.problem)
             self._delay_s = FIRST_DELAY_S
             if isinstance(outcome, Accepted):
                 self._limit.accepted()
@@ -126,8 +113,8 @@ class Courier:
                 lone_refusals += 1
                 if lone_refusals == _HOPELESS_AFTER:
                     self._limit = _SizeLimit()
-                    return Receipt(sent, request.spans - sent, None, loss)
-        return Receipt(sent, rejected, None, loss or warning)
+                    return ExportResult(sent, request.spans - sent, None, loss)
+        return ExportResult(sent, rejected, None, loss or warning)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -191,13 +178,13 @@ def open_transport(destination: Destination) -> Transport:
     return HttpTransport(destination)
 
 
-def open_courier(destination: Destination) -> Courier:
+def open_exporter(destination: Destination) -> Exporter:
     takes_bytes = destination.exporter in ("otlp", "none")
-    return Courier(open_transport(destination), math.inf if takes_bytes else _SDK_BATCH)
+    return Exporter(open_transport(destination), math.inf if takes_bytes else _SDK_BATCH)
 
 
-def open_file_courier(path: str | os.PathLike[str]) -> Courier:
+def open_file_exporter(path: str | os.PathLike[str]) -> Exporter:
     """Replace `path` (`-` is standard output) with OTLP JSON lines. Raises UsageError."""
     from otelprof._otlp.transports.json_file import FileTransport
 
-    return Courier(FileTransport(path))
+    return Exporter(FileTransport(path))

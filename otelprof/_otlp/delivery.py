@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 class Patience:
-    """A `keep_trying` for the courier, which gives up after `timeout_s` of nothing but failure."""
+    """A `keep_trying` for the exporter, which gives up after `timeout_s` of nothing but failure."""
 
     def __init__(
         self,

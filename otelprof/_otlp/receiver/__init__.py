@@ -1,0 +1,1 @@
+"""The one OTLP receiver: its gRPC and HTTP sides, and its limits."""
