@@ -17,6 +17,7 @@ from benchmarks.results import Result, show
 from otelprof._core.destination import resolve_destination
 from otelprof._core.model import Timeline
 from otelprof._core.settings import Settings
+from otelprof._core.step_record import StepRecord
 from otelprof._metrics.export import MetricsExporter
 from otelprof._otlp.receiver.server import Receiver
 from otelprof._read.profiles import read_profile
@@ -24,7 +25,6 @@ from otelprof._spool.counts import SpanCounts
 from otelprof._traces.encode import encode_requests
 from otelprof._traces.fragments import map_timeline
 from otelprof._traces.steps import split_into_steps
-from otelprof._verdict.summary import StepSummary
 from tests.support import backends, replay
 from tests.support.receiver import RecordingReceiver
 from tests.support.shared import TRACES
@@ -69,7 +69,7 @@ def record_steps(job, slow: bool) -> None:
     if slow:
         phases |= {"data": 220, "collective": 30}
     for number in range(4):
-        summary = StepSummary(
+        summary = StepRecord(
             number=number,
             start_ns=0,
             duration_ns=1000 * MS,

@@ -17,9 +17,9 @@ from otelprof._core.model import Attributes
 from otelprof._core.request import Request
 from otelprof._metrics.meters import Meters
 from otelprof._metrics.rank import JobMetrics
-from otelprof._metrics.totals import Totals
 from otelprof._otlp.exporter import open_transport
 from otelprof._otlp.transports.outcome import Accepted, Outcome, Refused, Retry, Transport
+from otelprof._spool.metric_totals import Totals
 from otelprof._spool.reserved import ReservedFile
 
 # A rate needs two samples, so the first comes early.

@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from otelprof._metrics.definitions import Metric
-from otelprof._metrics.totals import Distribution, Exports, Series, Totals
+from otelprof._spool.metric_totals import Distribution, Exports, Series, Totals
 from otelprof._spool.reserved import ReservedFile
 
 _MAX_INTEGER = (1 << 63) - 1

@@ -3,14 +3,15 @@
 import threading
 from collections.abc import Callable, Sequence
 
+from otelprof._core.attributes import PHASES
 from otelprof._core.guard import guard
 from otelprof._core.model import Attributes
+from otelprof._core.step_record import OTHER, StepRecord
 from otelprof._core.totals import DeviceTotals
 from otelprof._metrics import definitions as metric
 from otelprof._metrics.meters import Meters
 from otelprof._metrics.range_labels import RangeLabels
 from otelprof._spool.counts import SpanCounts
-from otelprof._verdict.summary import StepSummary
 
 _RECORDING = guard("recording metrics")
 _MAX_DEVICES = 64
@@ -52,16 +53,16 @@ class JobMetrics:
                 elif name == metric.MEMORY_PEAK.name:
                     self._devices.update(labels)
 
-    def record_step(self, summary: StepSummary, exemplar: tuple[bytes, bytes] | None) -> None:
+    def record_step(self, step: StepRecord, exemplar: tuple[bytes, bytes] | None) -> None:
         if (meters := self.meters) is None:
             return
         with _RECORDING, meters.lock:
-            _count_step(meters, summary)
+            _count_step(meters, step)
             ranges_ns: dict[str, int] = {}
-            for name, duration_ns in summary.ranges_ns.items():
+            for name, duration_ns in step.ranges_ns.items():
                 label = self._ranges.of(name)
                 ranges_ns[label] = ranges_ns.get(label, 0) + duration_ns
-            meters.observe(metric.STEP_DURATION, _seconds(summary.duration_ns), exemplar)
+            meters.observe(metric.STEP_DURATION, _seconds(step.duration_ns), exemplar)
             for label, duration_ns in ranges_ns.items():
                 meters.observe(metric.RANGE_DURATION, _seconds(duration_ns), exemplar, label)
 
@@ -148,8 +149,8 @@ def _start_at_zero(meters: Meters) -> None:
     meters.add(metric.COMPILATIONS, 0, False)
 
 
-def _count_step(meters: Meters, step: StepSummary) -> None:
-    meters.set(metric.STEP_NUMBER, step.number)
+def _count_step(meters: Meters, step: StepRecord) -> None:
+    meters.set(metric.STEP_NUMBER, step.number or 0)
     meters.add(metric.STEPS, 1)
     if not step.disturbed:
         meters.add(metric.STEADY_STEPS, 1)
@@ -163,10 +164,10 @@ def _count_step(meters: Meters, step: StepSummary) -> None:
         meters.add(metric.BATCH_ELEMENTS, step.batch_elements, step.disturbed)
     if step.compilations > 0:
         meters.add(metric.COMPILATIONS, step.compilations, step.disturbed)
-    for phase, duration_ns in step.phases_ns.items():
+    phases = {phase: ns for phase, ns in step.phases_ns.items() if phase in PHASES}
+    phases[OTHER] = step.duration_ns - sum(phases.values())
+    for phase, duration_ns in phases.items():
         meters.add(metric.PHASE_TIME, _seconds(duration_ns), phase, step.disturbed)
-    rest_ns = step.duration_ns - sum(step.phases_ns.values())
-    meters.add(metric.PHASE_TIME, _seconds(rest_ns), "other", step.disturbed)
 
 
 def _seconds(duration_ns: int) -> float:

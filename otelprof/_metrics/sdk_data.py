@@ -13,7 +13,7 @@ from otelprof._core.model import Attributes
 from otelprof._core.version import __version__
 from otelprof._metrics.definitions import COMMON_ATTRIBUTES, REFERENCE, Metric
 from otelprof._metrics.meters import Collection
-from otelprof._metrics.totals import Labels, Series
+from otelprof._spool.metric_totals import Labels, Series
 
 _DELTA_KINDS = {"delta": ("histogram", "counter"), "lowmemory": ("histogram",)}
 

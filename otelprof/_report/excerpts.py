@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from otelprof._core import attributes as names
 from otelprof._core.model import Lane, Site, Slice
+from otelprof._core.step_record import StepRecord
 from otelprof._verdict.costs import shapes_of
 from otelprof._verdict.phases import phase_of
-from otelprof._verdict.run import RankStep
 
 MOST_IN_A_STEP = 8000
 _MOST_IN_ALL = 4_000_000
@@ -18,7 +18,7 @@ _LONGEST_NS = 1 << 62
 FIELDS = 3
 
 
-class Look(Struct, frozen=True, array_like=True):
+class SpanStyle(Struct, frozen=True, array_like=True):
     """How the page draws and describes alike spans."""
 
     name: str
@@ -36,15 +36,15 @@ class Excerpt(Struct):
 
 class Excerpts:
     def __init__(self) -> None:
-        self.looks: dict[Look, int] = {}
+        self.looks: dict[SpanStyle, int] = {}
         self._by_step: dict[int, Excerpt] = {}
         self._most = MOST_IN_A_STEP
         self._kept = 0
 
-    def of(self, step: RankStep) -> Excerpt | None:
+    def of(self, step: StepRecord) -> Excerpt | None:
         return self._by_step.get(id(step))
 
-    def add(self, step: RankStep, slices: Sequence[Slice]) -> None:
+    def add(self, step: StepRecord, slices: Sequence[Slice]) -> None:
         looks: dict[Site, int] = {}
         phases = {site: phase_of(site) or "" for site in {piece.site for piece in slices}}
 
@@ -71,12 +71,14 @@ class Excerpts:
             self._kept = sum(len(excerpt.spans) for excerpt in self._by_step.values()) // FIELDS
 
 
-def _look(piece: Slice, phase: str) -> Look:
+def _look(piece: Slice, phase: str) -> SpanStyle:
     error = piece.detail and piece.detail.error
     detail = error or " ".join(shape for shape in shapes_of(piece) if shape != "[]")
     site = piece.site
     kind = "error" if error else site.kind
-    return Look(site.name[:_LONGEST_NAME], kind, _label(site.lane), phase, detail[:_LONGEST_NAME])
+    return SpanStyle(
+        site.name[:_LONGEST_NAME], kind, _label(site.lane), phase, detail[:_LONGEST_NAME]
+    )
 
 
 def _label(lane: Lane) -> str:

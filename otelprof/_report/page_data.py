@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
+from otelprof._core.step_record import StepKey, StepRecord
 from otelprof._report.document import Judged, RunReport
-from otelprof._report.excerpts import FIELDS, MOST_IN_A_STEP, Excerpts, Look
+from otelprof._report.excerpts import FIELDS, MOST_IN_A_STEP, Excerpts, SpanStyle
 from otelprof._verdict.breakdown import main_parts, times_by
 from otelprof._verdict.compare import standings, waiting_parts
 from otelprof._verdict.evidence import grouped, peer_groups
 from otelprof._verdict.finding import Finding
-from otelprof._verdict.run import RankStep, StepKey
 
 _MOST_CELLS = 120_000
 _MOST_SPANS = 200_000
@@ -34,7 +34,7 @@ class Cell(Struct, array_like=True):
     excess: int | None
     parts: list[int]
     trouble: str
-    # Look, start and duration of each span, and how many spans the step has in all.
+    # Style, start and duration of each span, and how many spans the step has in all.
     spans: list[float]
     total_spans: int
 
@@ -47,7 +47,7 @@ class RunPage(Struct):
     columns: list[Column]
     columns_left_out: int
     cells: list[Cell]
-    looks: list[Look]
+    looks: list[SpanStyle]
 
 
 def run_page(judged: Judged, excerpts: Excerpts, runs: int) -> RunPage:
@@ -111,14 +111,14 @@ def _microseconds(ns: int) -> float:
     return round(ns / 1000, 2)
 
 
-def _trouble(step: RankStep) -> str:
+def _trouble(step: StepRecord) -> str:
     if step.reason in ("failed", "died", "non_finite", "recovered"):
         return step.reason
     return "failed" if step.error else ""
 
 
 def _shown_steps(
-    by_step: dict[StepKey, list[RankStep]], findings: Sequence[Finding], most_cells: int
+    by_step: dict[StepKey, list[StepRecord]], findings: Sequence[Finding], most_cells: int
 ) -> list[StepKey]:
     """All steps if they fit, else those that findings point at and an even sample of the rest."""
     keys = list(by_step)
@@ -133,11 +133,11 @@ def _shown_steps(
 
 
 def _allowances(
-    steps: Sequence[RankStep], findings: Sequence[Finding], excerpts: Excerpts, most: int
+    steps: Sequence[StepRecord], findings: Sequence[Finding], excerpts: Excerpts, most: int
 ) -> Iterator[tuple[int, int]]:
     """How many spans each step may keep. Up to half go to the steps that the page opens on."""
 
-    def size(step: RankStep) -> int:
+    def size(step: StepRecord) -> int:
         return len(excerpt.spans) // FIELDS if (excerpt := excerpts.of(step)) else 0
 
     suspects = {(finding.step, rank) for finding in findings for rank in finding.ranks[:4]}

@@ -8,24 +8,24 @@ from collections.abc import Callable
 from pathlib import Path
 
 from otelprof._core.identity import Identity
+from otelprof._core.step_record import StepRecord
 from otelprof._metrics.export import MetricsExporter
 from otelprof._otlp.thinning import thin
-from otelprof._ship.checkpoint import load_checkpoint, save_checkpoint
 from otelprof._ship.journal.assembler import Assembler, last_step
-from otelprof._ship.journal.lots import Lots
-from otelprof._ship.journal.state import Period
+from otelprof._ship.journal.shipments import ShipmentQueue
 from otelprof._ship.packing import Packer
 from otelprof._ship.spool_metrics import SpoolMetrics
 from otelprof._ship.stalls import StallWatch
 from otelprof._ship.windows import return_memory
 from otelprof._spool import folder, locks
 from otelprof._spool.capture import capture_after_slow
+from otelprof._spool.checkpoint import load_checkpoint, save_checkpoint
 from otelprof._spool.counts import SpanCounts
 from otelprof._spool.documents import Manifest, Status, read_manifest, write_document
 from otelprof._spool.outbox import Outbox
+from otelprof._spool.pending import Period
 from otelprof._spool.reader import JournalReader
 from otelprof._spool.records import Memory
-from otelprof._verdict.summary import StepSummary
 
 _CHECKPOINT_EVERY_S = 5.0
 # Requests take several times the room of the journal that they are made from.
@@ -72,7 +72,7 @@ class Follower:
         self.measurements = SpoolMetrics(spool, hub, manifest, checkpoint, exemplars)
         self._reader = JournalReader(spool, checkpoint.position)
         self._assembler = Assembler(state, manifest.policy.max_events_per_step, self)
-        self._lots = Lots(state, manifest.policy.slow_step_ratio, self._on_step)
+        self._shipments = ShipmentQueue(state, manifest.policy.slow_step_ratio, self._on_step)
         self._packer = Packer(spool, manifest, checkpoint, self.outbox, self.measurements.window)
         self._stalls = StallWatch(spool, state, self._assembler, manifest.policy.stall_timeout_s)
         self._has_job_lock = os.path.lexists(spool / folder.JOB_LOCK)
@@ -151,8 +151,9 @@ class Follower:
         now_ns = self._job_clock_ns()
         stall = self._stalls.look(now_ns, silence_counts=not self._reader.blocked)
         # A job with no room sends no news, and steps that wait take room in the checkpoint.
-        for lot in self._lots.ready(now_ns, hurry=stall is not None or self._reader.blocked):
-            self._packer.add(lot)
+        hurry = stall is not None or self._reader.blocked
+        for shipment in self._shipments.ready(now_ns, hurry):
+            self._packer.add(shipment)
         if stall is not None:
             self._packer.add(stall)
         moved_on = self._reader.position.segment != self._committed_segment
@@ -167,8 +168,8 @@ class Follower:
     def hurry(self) -> None:
         """Put all steps that have ended into the outbox now."""
         if not (self.exhausted or self.gone):
-            for lot in self._lots.ready(self._job_clock_ns(), hurry=True):
-                self._packer.add(lot)
+            for shipment in self._shipments.ready(self._job_clock_ns(), hurry=True):
+                self._packer.add(shipment)
             self._commit()
 
     def export_last_metrics(self) -> None:
@@ -255,14 +256,14 @@ class Follower:
         else:
             self._assembler.job_stopped()
 
-    def _on_step(self, period: Period, summary: StepSummary) -> None:
-        self.measurements.step(period, summary)
-        if summary.reason == "slow" and self._policy.capture_after_slow and self.job_alive:
+    def _on_step(self, period: Period, record: StepRecord) -> None:
+        self.measurements.step(period, record)
+        if record.reason == "slow" and self._policy.capture_after_slow and self.job_alive:
             with contextlib.suppress(OSError):
                 capture_after_slow(
                     self.spool,
                     self.identity,
-                    summary.number,
+                    record.number or 0,
                     self._state.pace.usual_ns / 1e9,
                     self._policy.capture_cooldown_s,
                 )

@@ -1,4 +1,4 @@
-"""Turns lots into requests in the outbox, and counts their spans."""
+"""Turns shipments into requests in the outbox, and counts their spans."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,12 +7,11 @@ from pathlib import Path
 from otelprof._core.errors import InputError
 from otelprof._core.model import Attributes
 from otelprof._core.totals import DeviceTotals
-from otelprof._ship.checkpoint import Checkpoint
-from otelprof._ship.journal.drawing import Drawing
-from otelprof._ship.journal.lots import Lot
 from otelprof._ship.journal.merge import merge
-from otelprof._ship.placing import place
+from otelprof._ship.journal.shipments import Shipment
+from otelprof._ship.journal.timelines import TimelineBuilder
 from otelprof._ship.windows import WindowFile
+from otelprof._spool.checkpoint import Checkpoint
 from otelprof._spool.documents import Manifest
 from otelprof._spool.outbox import Outbox
 from otelprof._spool.records import WindowClosed
@@ -37,7 +36,7 @@ class Packer:
     ) -> None:
         self._spool, self._manifest, self._checkpoint = spool, manifest, checkpoint
         self._outbox, self._on_window = outbox, on_window
-        self._drawing = Drawing()
+        self._builder = TimelineBuilder()
         self._gathered: list[Fragment] = []
         self._gathered_spans = 0
         self._gathered_since = 0.0
@@ -53,15 +52,15 @@ class Packer:
         wait_s = _GATHER_S + len(self._outbox)
         return bool(self._gathered) and time.monotonic() - self._gathered_since >= wait_s
 
-    def add(self, lot: Lot) -> None:
-        self._drawing.trim()
-        placement = place(lot, self._manifest, self._checkpoint.state.identified)
-        if placement.resource != self._resource or lot.window is not None:
+    def add(self, shipment: Shipment) -> None:
+        self._builder.trim()
+        placement = shipment.place(self._manifest, self._checkpoint.state.identified)
+        if placement.resource != self._resource or shipment.window is not None:
             self.flush()
             self._resource = placement.resource or ()
-        if lot.window is None or not self._add_window(lot, lot.window, placement):
-            self._gather(lot, placement)
-        folded = sum(period.folded_count for period in lot.periods)
+        if shipment.window is None or not self._add_window(shipment, shipment.window, placement):
+            self._gather(shipment, placement)
+        folded = sum(period.folded_count for period in shipment.periods)
         self._checkpoint.recorded += folded
         self._checkpoint.folded += folded
 
@@ -73,11 +72,11 @@ class Packer:
             spans = sum(fragment.span_count + fragment.folded_count for fragment in fragments)
             self._checkpoint.lose(spans, f"steps could not be encoded: {error!r:.200}")
 
-    def _gather(self, lot: Lot, placement: Placement) -> None:
+    def _gather(self, shipment: Shipment, placement: Placement) -> None:
         try:
-            fragments = list(map_timeline(self._drawing.timeline(lot.periods), placement))
+            fragments = list(map_timeline(self._builder.timeline(shipment.periods), placement))
         except Exception as error:
-            spans = sum(len(period.ranges) + 1 for period in lot.periods)
+            spans = sum(len(period.ranges) + 1 for period in shipment.periods)
             self._checkpoint.lose(spans, f"a step could not be mapped: {error!r:.200}")
             return
         if not self._gathered:
@@ -88,7 +87,7 @@ class Packer:
         if self._gathered_spans >= _MAX_GATHERED_SPANS:
             self.flush()
 
-    def _add_window(self, lot: Lot, closed: WindowClosed, placement: Placement) -> bool:
+    def _add_window(self, shipment: Shipment, closed: WindowClosed, placement: Placement) -> bool:
         """False if the journal's version of the window must ship instead."""
         file, loss = WindowFile(self._spool, closed.window), closed.loss
         if closed.file:
@@ -96,7 +95,7 @@ class Packer:
         if closed.file and not loss:
             try:
                 window = file.read(self._manifest.policy.record_values)
-                timeline = merge(window, lot.periods, closed.steps_before, self._drawing)
+                timeline = merge(window, shipment.periods, closed.steps_before, self._builder)
                 totals = self._stage(map_timeline(timeline, placement), detail=True)
             except Exception as error:
                 file.set_aside()

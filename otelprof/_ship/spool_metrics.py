@@ -4,21 +4,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from otelprof._core.identity import resource_of
+from otelprof._core.step_record import StepRecord
 from otelprof._core.totals import DeviceTotals
 from otelprof._metrics.export import MetricsExporter
 from otelprof._metrics.meters import Meters
 from otelprof._metrics.rank import JobMetrics
-from otelprof._metrics.totals import Totals
-from otelprof._ship.checkpoint import Checkpoint
-from otelprof._ship.journal.lots import Lot, key_of
-from otelprof._ship.journal.state import Period
-from otelprof._ship.placing import place
+from otelprof._ship.journal.shipments import Shipment, key_of
 from otelprof._spool import folder
+from otelprof._spool.checkpoint import Checkpoint
 from otelprof._spool.counts import SpanCounts
 from otelprof._spool.documents import Manifest
+from otelprof._spool.metric_totals import Totals
+from otelprof._spool.pending import Period
 from otelprof._spool.records import Memory
 from otelprof._spool.reserved import ReservedFile
-from otelprof._verdict.summary import StepSummary
 
 _MAX_EARLY_DEVICES = 64
 
@@ -62,15 +61,15 @@ class SpoolMetrics:
         job = self._job
         return job is not None and job.closing and (not job.closed.is_set() or bool(job.problem))
 
-    def step(self, period: Period, summary: StepSummary) -> None:
+    def step(self, period: Period, record: StepRecord) -> None:
         if (job := self._started()) is None:
             return
         exemplar = None
         if period.ships and self._exemplars:
-            placement = place(Lot(key_of(period), []), self._manifest, self._state.identified)
-            trace_id = placement.trace_id(summary.number, period.lap)
+            placement = Shipment(key_of(period), []).place(self._manifest, self._state.identified)
+            trace_id = placement.trace_id(record.number, period.lap)
             exemplar = trace_id, placement.rank_span_id(trace_id)
-        job.record_step(summary, exemplar)
+        job.record_step(record, exemplar)
 
     def window(self, totals: Sequence[DeviceTotals]) -> None:
         if (job := self._started()) is not None:

@@ -8,9 +8,9 @@ from otelprof._core import attributes as names
 from otelprof._core.model import Attributes, Value
 from otelprof._ship.journal import ranges
 from otelprof._ship.journal.assembler import Assembler, last_step
-from otelprof._ship.journal.lots import Lot
-from otelprof._ship.journal.state import Period, Recorded, State
+from otelprof._ship.journal.shipments import Shipment
 from otelprof._spool import folder
+from otelprof._spool.pending import JournalState, Period, RecordedRange
 from otelprof._spool.records import Label
 
 _USUAL_STEPS = 10
@@ -30,7 +30,7 @@ class StallWatch:
     """Times are this process's own, since a sidecar need not share the job's clock."""
 
     def __init__(
-        self, spool: Path, state: State, assembler: Assembler, timeout_s: float | None
+        self, spool: Path, state: JournalState, assembler: Assembler, timeout_s: float | None
     ) -> None:
         self._spool, self._state, self._assembler = spool, state, assembler
         self._timeout_s = timeout_s
@@ -39,7 +39,7 @@ class StallWatch:
         self._asked_at: float | None = None
         self._reports = (-1, 0)
 
-    def look(self, now_ns: int, silence_counts: bool) -> Lot | None:
+    def look(self, now_ns: int, silence_counts: bool) -> Shipment | None:
         """Call this after each read. `now_ns` is on the job's clock."""
         state, now = self._state, time.monotonic()
         # If we were suspended, then most likely so was the job.
@@ -80,10 +80,10 @@ class StallWatch:
         # Between two periods the job is in our hands, or in its own `on_trace_ready`.
         return timeout_s if state.current.begun else timeout_s + _WINDOW_PAUSE_S
 
-    def _describe(self, now_ns: int) -> Lot:
+    def _describe(self, now_ns: int) -> Shipment:
         state, current = self._state, self._state.current
         step = current if current.number is not None else last_step(state) or current
-        period: Period = step.shell()
+        period: Period = step.empty_copy()
         period.serial, period.end_ns, period.reason = state.next_serial(), now_ns, "stalled"
         period.error = "the rank makes no progress"
         stacks = list(state.open_ranges.values())[:_MAX_LISTED]
@@ -91,10 +91,10 @@ class StallWatch:
             period.ranges += (ranges.cut_short(item, now_ns) for item in stack[-_MAX_LISTED:])
         began_ns = max(state.progress_ns, period.start_ns) + 2
         attributes = self._attributes(stacks)
-        period.ranges.append(Recorded(_STALL, current.thread, began_ns, now_ns, 0, attributes))
-        return Lot(f"stall {period.serial}", [period])
+        period.ranges.append(RecordedRange(_STALL, current.thread, began_ns, now_ns, 0, attributes))
+        return Shipment(f"stall {period.serial}", [period])
 
-    def _attributes(self, stacks: list[list[Recorded]]) -> Attributes:
+    def _attributes(self, stacks: list[list[RecordedRange]]) -> Attributes:
         state = self._state
         found: dict[str, Value | None] = {
             names.STALL_RANGES: tuple(map(_path_of, stacks)) or None,
@@ -105,7 +105,7 @@ class StallWatch:
         return tuple((name, value) for name, value in found.items() if value is not None)
 
 
-def _path_of(stack: list[Recorded]) -> str:
+def _path_of(stack: list[RecordedRange]) -> str:
     thread = stack[0].thread
     inner = " > ".join(item.label.name for item in stack[-_MAX_LISTED:])
     return f"{thread.task or thread.thread_name or thread.thread_id}: {inner}"

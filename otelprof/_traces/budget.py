@@ -10,7 +10,7 @@ from otelprof._core import attributes as names
 from otelprof._core.model import Attributes, Detail, Mark, Site, Slice
 from otelprof._core.totals import is_collective
 from otelprof._traces.nesting import NO_PARENT
-from otelprof._traces.span_bytes import ID_AND_TIME_BYTES, Describer, Shared
+from otelprof._traces.span_bytes import ID_AND_TIME_BYTES, Shared, SpanEncoder
 from otelprof._traces.steps import StepWork
 
 # The most that the two `otelprof.folded.*` attributes add to a span.
@@ -51,9 +51,9 @@ def select_all(part: StepWork) -> Selection:
     return Selection(range(len(slices)), part.parents, slices, on_rank)
 
 
-def select_within(part: StepWork, room: int, describer: Describer, shared: Shared) -> Selection:
+def select_within(part: StepWork, room: int, encoder: SpanEncoder, shared: Shared) -> Selection:
     """The most significant spans and events that fit in `room` bytes."""
-    sizes, events = _measure(part, describer, shared)
+    sizes, events = _measure(part, encoder, shared)
     if sum(sizes) <= room:
         return select_all(part)
     scores = _significance(part, events)
@@ -62,7 +62,7 @@ def select_within(part: StepWork, room: int, describer: Describer, shared: Share
 
 
 def _measure(
-    part: StepWork, describer: Describer, shared: Shared
+    part: StepWork, encoder: SpanEncoder, shared: Shared
 ) -> tuple[Sequence[int], list[tuple[int, Mark]]]:
     """The bytes of each slice and then of each event, and those events with their slices."""
     fixed = _FRAME_BYTES + ID_AND_TIME_BYTES
@@ -74,15 +74,15 @@ def _measure(
         if detail is None:
             size = by_site.get(site)
             if size is None:
-                size = by_site[site] = fixed + len(describer.span(site, None, shared))
+                size = by_site[site] = fixed + len(encoder.span(site, None, shared))
         else:
             if detail.marks:
                 events += [(len(sizes), mark) for mark in detail.marks]
                 detail = Detail(detail.attributes, (), detail.error)
-            size = fixed + len(describer.span(site, detail, shared))
+            size = fixed + len(encoder.span(site, detail, shared))
         sizes.append(size)
     events += part.marks
-    sizes.extend(len(describer.event(mark)) for _, mark in events)
+    sizes.extend(len(encoder.event(mark)) for _, mark in events)
     return sizes, events
 
 

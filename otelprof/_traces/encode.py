@@ -70,7 +70,7 @@ def _spans(fragment: Fragment) -> Iterator[bytes]:
 
     # Slice 0 follows the `rank` span, which makes NO_PARENT stand for that.
     first_id = int.from_bytes(fragment.rank_span_id, "little") + 1
-    selection, describe, shared = fragment.selection, fragment.describer.span, fragment.shared
+    selection, describe, shared = fragment.selection, fragment.encoder.span, fragment.shared
     heads: dict[Site, bytes] = {}
     for index, above, work in zip(
         selection.indexes, selection.parents, selection.slices, strict=True

@@ -15,9 +15,9 @@ from otelprof._traces.span_bytes import (
     ID_AND_TIME_BYTES,
     REQUEST_BYTES,
     SCOPE,
-    Describer,
     Shared,
-    describer_for,
+    SpanEncoder,
+    encoder_for,
     request_header,
 )
 from otelprof._traces.steps import StepWork, split_into_steps
@@ -51,7 +51,7 @@ class Fragment(Struct, kw_only=True):
     root_fields: bytes | None
     rank_fields: bytes
     selection: Selection
-    describer: Describer
+    encoder: SpanEncoder
     shared: Shared
     shift_ns: int
 
@@ -67,17 +67,17 @@ def map_timeline(timeline: Timeline, placement: Placement) -> Iterator[Fragment]
 def _fragment(part: StepWork, metadata: Attributes, placement: Placement) -> Fragment:
     step, rank, shift_ns = part.step, placement.identity.rank, placement.shift_ns
     detail = (step and step.detail) or Detail()
-    describer = describer_for(placement.limits)
+    encoder = encoder_for(placement.limits)
     position = ((names.RANK, rank),) + (((names.STEP, step.number),) if step else ())
-    shared = describer.shared(position)
-    links = describer.links(placement.links) if placement.links else b""
-    status = describer.outcome(Detail(error=detail.error), shift_ns)
+    shared = encoder.shared(position)
+    links = encoder.links(placement.links) if placement.links else b""
+    status = encoder.outcome(Detail(error=detail.error), shift_ns)
 
     trace_id = placement.trace_id(step.number, step.lap) if step else placement.trace_id(None)
     joined = step is not None and not step.alone
     root_fields = None
     if step and joined and placement.writes_root_of(step.number, step.lap):
-        root_fields = describer.span(_ROOT, None, shared) + status + links
+        root_fields = encoder.span(_ROOT, None, shared) + status + links
     # A root's links, and a status, follow the attributes.
     ending = status if joined else status + links
 
@@ -86,7 +86,7 @@ def _fragment(part: StepWork, metadata: Attributes, placement: Placement) -> Fra
     if shift_ns:
         own[names.SHIFT] = shift_ns
     attributes = own | {key: value for key, value in metadata if key not in own}
-    rank_fields = describer.unique_span(site, tuple(attributes.items()), shared)
+    rank_fields = encoder.unique_span(site, tuple(attributes.items()), shared)
     if detail.marks:
         part = replace(part, marks=[(NO_PARENT, mark) for mark in detail.marks] + part.marks)
 
@@ -98,17 +98,17 @@ def _fragment(part: StepWork, metadata: Attributes, placement: Placement) -> Fra
         share = _share(placement, shared_by_ranks=step is not None) - fixed
         if len(rank_fields) > share and metadata:
             attributes = own
-            rank_fields = describer.unique_span(site, tuple(own.items()), shared)
+            rank_fields = encoder.unique_span(site, tuple(own.items()), shared)
         room = share - len(rank_fields)
-        selection = select_within(part, max(room, 0), describer, shared)
+        selection = select_within(part, max(room, 0), encoder, shared)
     else:
         selection = select_all(part)
 
     if selection.folded or selection.dropped_events:
         attributes = attributes | _losses(selection, attributes)
-        rank_fields = describer.unique_span(site, tuple(attributes.items()), shared)
+        rank_fields = encoder.unique_span(site, tuple(attributes.items()), shared)
     if selection.marks:
-        rank_fields += describer.outcome(Detail(marks=selection.marks), shift_ns)
+        rank_fields += encoder.outcome(Detail(marks=selection.marks), shift_ns)
     return Fragment(
         trace_id=trace_id,
         rank_span_id=placement.rank_span_id(trace_id),
@@ -124,7 +124,7 @@ def _fragment(part: StepWork, metadata: Attributes, placement: Placement) -> Fra
         root_fields=root_fields,
         rank_fields=rank_fields + ending,
         selection=selection,
-        describer=describer,
+        encoder=encoder,
         shared=shared,
         shift_ns=shift_ns,
     )

@@ -114,7 +114,7 @@ class _Windows:
         return not self._steps.isdisjoint(item.steps) or any(_overlap(item, n) for n in neighbours)
 
 
-class Run:
+class ProfileGroup:
     """Starts as the processes of one file, and takes in others."""
 
     def __init__(self, outlines: Sequence[Outline] = ()) -> None:
@@ -134,7 +134,7 @@ class Run:
     def outlines(self) -> list[Outline]:
         return [item for windows in self.members.values() for item in windows.outlines]
 
-    def take(self, other: "Run") -> None:
+    def take(self, other: "ProfileGroup") -> None:
         for item in other.outlines:
             self._add(item)
 
@@ -161,7 +161,9 @@ class Run:
             self._periods[step] = (min(start, item.start_ns), max(end, item.end_ns))
         return member
 
-    def distance(self, other: "Run", evidence: _Evidence, named: bool) -> tuple[int, int] | None:
+    def distance(
+        self, other: "ProfileGroup", evidence: _Evidence, named: bool
+    ) -> tuple[int, int] | None:
         """How far `other` is from being part of this run, or None if it cannot be."""
         if self.world_size and other.world_size and self.world_size != other.world_size:
             return None
@@ -184,7 +186,9 @@ class Run:
         folders = (self.first_folder, other.first_folder)
         return (-len(os.path.commonpath(folders)), min(gaps, default=0))
 
-    def _may_be_peers(self, other: "Run", gap_ns: int, evidence: _Evidence, named: bool) -> bool:
+    def _may_be_peers(
+        self, other: "ProfileGroup", gap_ns: int, evidence: _Evidence, named: bool
+    ) -> bool:
         mine, theirs = (next(iter(run.members.values())).outlines[0] for run in (self, other))
         stated = [item.origin.rank is not None for item in (mine, theirs)]
         if any(stated):
@@ -233,7 +237,7 @@ def _rounds(named: bool) -> tuple[_Evidence, ...]:
     return (*_ROUNDS, _USERS_WORD) if named else _ROUNDS
 
 
-class RunIndex:
+class GroupIndex:
     """Finds a newcomer's run in a time that does not grow with the number of runs.
 
     It is compared with the runs nearest in time, its own process's, and those that grew last.
@@ -242,14 +246,14 @@ class RunIndex:
     def __init__(self, named: bool) -> None:
         """`named` means that the user gave all the profiles one run id."""
         self._named = named
-        self.runs: list[Run] = []
+        self.runs: list[ProfileGroup] = []
         # The others refer to a run by its place in that list.
-        self._places: dict[Run, int] = {}
+        self._places: dict[ProfileGroup, int] = {}
         self._in_time: list[tuple[int, int]] = []
         self._by_home: dict[_Home, dict[int, None]] = {}
         self._latest: dict[int, None] = {}
 
-    def note(self, run: Run, outlines: Iterable[Outline]) -> None:
+    def note(self, run: ProfileGroup, outlines: Iterable[Outline]) -> None:
         """`run`, which may be new, has taken these in."""
         place = self._places.setdefault(run, len(self.runs))
         if place == len(self.runs):
@@ -259,7 +263,9 @@ class RunIndex:
             insort(self._in_time, (item.start_ns, place))
             _put_last(self._by_home.setdefault(_home(item), {}), place)
 
-    def nearest(self, newcomer: Run, evidence: _Evidence | None = None) -> Run | None:
+    def nearest(
+        self, newcomer: ProfileGroup, evidence: _Evidence | None = None
+    ) -> ProfileGroup | None:
         """The run that `newcomer` belongs to, by this evidence or else by the best there is."""
         places = set(self._latest)
         for windows in newcomer.members.values():
@@ -290,9 +296,9 @@ def group_runs(outlines: Sequence[Outline], run_id: str | None = None) -> list[I
     files: dict[str, list[Outline]] = {}
     for item in sorted(outlines, key=lambda item: (item.start_ns, item.path)):
         files.setdefault(item.path, []).append(item)
-    runs = [Run(sorted(items, key=attrgetter("index"))) for items in files.values()]
+    runs = [ProfileGroup(sorted(items, key=attrgetter("index"))) for items in files.values()]
     for evidence in _rounds(run_id is not None):
-        index = RunIndex(named=run_id is not None)
+        index = GroupIndex(named=run_id is not None)
         for run in runs if evidence.same_folder else sorted(runs, key=attrgetter("first_folder")):
             if host := index.nearest(run, evidence):
                 host.take(run)

@@ -37,7 +37,7 @@ def _is_simple(key: str) -> bool:
     return key.isascii() and 0 < len(key) < 256
 
 
-class Describer:
+class SpanEncoder:
     """Encodes under one set of limits, with caches of bounded size."""
 
     def __init__(self, limits: Limits) -> None:
@@ -171,13 +171,13 @@ class Shared:
 
 
 @lru_cache(maxsize=4)
-def describer_for(limits: Limits) -> Describer:
-    return Describer(limits)
+def encoder_for(limits: Limits) -> SpanEncoder:
+    return SpanEncoder(limits)
 
 
 def request_header(resource: Attributes) -> bytes:
     """The resource as sent. By the specification, the span limits do not apply to it."""
-    return describer_for(Limits()).resource(resource)
+    return encoder_for(Limits()).resource(resource)
 
 
 def clamp_time(time_ns: int) -> int:

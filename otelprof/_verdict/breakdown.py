@@ -7,9 +7,8 @@ from statistics import fmean, median
 from msgspec import Struct
 
 from otelprof._core import attributes as names
+from otelprof._core.step_record import BETWEEN, OPERATORS, OTHER, StepRecord
 from otelprof._verdict.evidence import grouped
-from otelprof._verdict.phases import BETWEEN, OPERATORS, OTHER
-from otelprof._verdict.run import RankStep
 
 _FIXED = (*names.PHASES, OPERATORS, BETWEEN, OTHER)
 _MOST_RANGES = 6
@@ -45,25 +44,25 @@ class Breakdown(Struct):
     ranks: list[RankTimes]
 
 
-def main_parts(steps: Sequence[RankStep]) -> list[str]:
+def main_parts(steps: Sequence[StepRecord]) -> list[str]:
     """The phases that occur and the largest of the users' other ranges, in the order shown."""
     totals: Counter[str] = Counter()
     for step in steps:
-        totals.update(step.parts_ns)
+        totals.update(step.phases_ns)
     least = sum(totals.values()) / 200
     ranges = [part for part, ns in totals.most_common() if part not in _FIXED and ns > least]
     ordered = [*names.PHASES, *ranges[:_MOST_RANGES], OPERATORS, BETWEEN]
     return [part for part in ordered if totals[part]] + [OTHER]
 
 
-def times_by(step: RankStep, parts: Sequence[str]) -> list[int]:
+def times_by(step: StepRecord, parts: Sequence[str]) -> list[int]:
     """A step's time in each of `main_parts`, with all the rest in the last."""
-    times = [step.parts_ns.get(part, 0) for part in parts[:-1]]
+    times = [step.phases_ns.get(part, 0) for part in parts[:-1]]
     return [*times, step.total_ns - sum(times)]
 
 
 def break_down(
-    steps: Sequence[RankStep], roles: dict[int, str], hosts: dict[int, str]
+    steps: Sequence[StepRecord], roles: dict[int, str], hosts: dict[int, str]
 ) -> Breakdown:
     if not steps:
         return Breakdown(0, [], [])

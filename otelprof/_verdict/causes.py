@@ -1,6 +1,6 @@
 """From the part of a step that grew to its likely cause, and what to do about that."""
 
-from otelprof._verdict.phases import BETWEEN, OPERATORS, OTHER
+from otelprof._core.step_record import BETWEEN, OPERATORS, OTHER
 
 COMPUTE_PARTS = ("forward", "backward", "optimizer", OPERATORS)
 

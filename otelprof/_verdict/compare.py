@@ -10,9 +10,8 @@ from statistics import median, median_low
 
 from msgspec import Struct
 
+from otelprof._core.step_record import OTHER, StepRecord
 from otelprof._verdict.causes import COMPUTE_PARTS, cause_of
-from otelprof._verdict.phases import OTHER
-from otelprof._verdict.run import RankStep
 
 WAIT = "collective"
 _MANY = 8
@@ -25,21 +24,21 @@ _NEVER_WAITS = ("data", "gc", "compile", "checkpoint")
 class Standing(Struct):
     """One rank in one step, beside its peers."""
 
-    step: RankStep
+    step: StepRecord
     # All ranks of the comparison, this one included.
-    ranks: Sequence[RankStep]
+    ranks: Sequence[StepRecord]
     # How much more own time it took than they usually did.
     excess_ns: float
 
-    def peers(self) -> list[RankStep]:
+    def peers(self) -> list[StepRecord]:
         return [other for other in self.ranks if other is not self.step]
 
     def usual_ns(self, *parts: str) -> float:
         return _usual([time_in(peer, *parts) for peer in self.peers()])
 
 
-def time_in(step: RankStep, *parts: str) -> int:
-    return sum(step.parts_ns.get(part, 0) for part in parts)
+def time_in(step: StepRecord, *parts: str) -> int:
+    return sum(step.phases_ns.get(part, 0) for part in parts)
 
 
 def _usual(values: Sequence[float]) -> float:
@@ -55,12 +54,12 @@ def excesses(values: Sequence[float]) -> list[float]:
     return [value - _usual([*values[:at], *values[at + 1 :]]) for at, value in enumerate(values)]
 
 
-def standings(ranks: Sequence[RankStep], waits: Sequence[str]) -> list[Standing]:
+def standings(ranks: Sequence[StepRecord], waits: Sequence[str]) -> list[Standing]:
     own = [step.total_ns - time_in(step, *waits) for step in ranks]
     return [Standing(step, ranks, more) for step, more in zip(ranks, excesses(own), strict=True)]
 
 
-def waiting_parts(sets: Sequence[Sequence[RankStep]]) -> tuple[str, ...]:
+def waiting_parts(sets: Sequence[Sequence[StepRecord]]) -> tuple[str, ...]:
     """Where ranks wait for each other: in collectives, and in one more part if that hides some.
 
     DDP waits inside `backward`, so a job with only its own ranges shows no collective. Ranks in
@@ -72,7 +71,7 @@ def waiting_parts(sets: Sequence[Sequence[RankStep]]) -> tuple[str, ...]:
         totals = excesses([step.total_ns for step in ranks])
         for step, more in zip(ranks, totals, strict=True):
             drift[step.rank] = drift.get(step.rank, 0) + more
-        for part in dict.fromkeys(part for step in ranks for part in step.parts_ns):
+        for part in dict.fromkeys(part for step in ranks for part in step.phases_ns):
             if part not in _NEVER_WAITS:
                 saved = spare.setdefault(part, Counter())
                 for step, more in zip(
@@ -100,7 +99,7 @@ class Blame(Struct):
 
 def blame(lates: Sequence[Standing], waits: Sequence[str]) -> Blame:
     """The part in which a rank lost most over these steps, and the likely cause."""
-    parts = {part for late in lates for part in late.step.parts_ns} - set(waits) or {OTHER}
+    parts = {part for late in lates for part in late.step.phases_ns} - set(waits) or {OTHER}
     lost = {
         part: sum(time_in(late.step, part) - late.usual_ns(part) for late in lates)
         for part in sorted(parts)

@@ -11,13 +11,13 @@ _NUMBER = re.compile(r"\d+")
 
 
 def merge_counted_parts(run: Run) -> None:
-    parts = {part for step in run.steps for part in step.parts_ns}
+    parts = {part for step in run.steps for part in step.phases_ns}
     patterns = {part: _NUMBER.sub("#", part) for part in parts}
     variants = Counter(patterns.values())
     renamed = {part: name for part, name in patterns.items() if variants[name] > _MOST_VARIANTS}
     for step in run.steps if renamed else ():
         merged: dict[str, int] = {}
-        for part, ns in step.parts_ns.items():
+        for part, ns in step.phases_ns.items():
             name = renamed.get(part, part)
             merged[name] = merged.get(name, 0) + ns
-        step.parts_ns = merged
+        step.phases_ns = merged

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Sequence
 
+from otelprof._core.step_record import Stall, StepKey, StepRecord
 from otelprof._verdict.evidence import grouped, numbers_of
 from otelprof._verdict.finding import Finding, listed, sentence
-from otelprof._verdict.run import RankStep, Run, Stall
+from otelprof._verdict.run import Run
 
 # What gloo, NCCL and JAX raise on the ranks that are left when one has gone.
 _PEER_GONE = re.compile(
@@ -15,7 +16,11 @@ _PEER_GONE = re.compile(
 )
 
 
-def _at(step: RankStep) -> str:
+def _in_order(step: StepRecord) -> tuple[StepKey, int]:
+    return step.key, step.rank
+
+
+def _at(step: StepRecord) -> str:
     place = "" if step.number is None else f" in step {step.number}"
     return place + (f", in {step.ended_in}" if step.ended_in else "")
 
@@ -25,7 +30,7 @@ def _first_line(text: str) -> str:
     return line if len(line) <= 300 else line[:299] + "…"
 
 
-def _finding(kind: str, same: Sequence[RankStep], summary: str, advice: str = "") -> Finding:
+def _finding(kind: str, same: Sequence[StepRecord], summary: str, advice: str = "") -> Finding:
     ranks = sorted({step.rank for step in same})
     return Finding(
         kind=kind,
@@ -42,7 +47,7 @@ def _finding(kind: str, same: Sequence[RankStep], summary: str, advice: str = ""
 
 def find_endings(run: Run) -> list[Finding]:
     """Deaths and failures. Those that only followed from another's are evidence, not findings."""
-    ordered = sorted(run.steps, key=lambda step: (step.key, step.rank))
+    ordered = sorted(run.steps, key=_in_order)
     hung = [stall for stall in run.stalls if stall.outcome != "recovered"]
     stalled = {stall.rank for stall in hung}
     # A rank that was killed while it hung is part of the hang.
@@ -79,7 +84,7 @@ def find_endings(run: Run) -> list[Finding]:
     return findings
 
 
-def _first_deaths(dead: list[RankStep], hung: list[Stall]) -> list[RankStep]:
+def _first_deaths(dead: list[StepRecord], hung: list[Stall]) -> list[StepRecord]:
     """A launcher kills the other ranks when one ends, and by then they are waiting for it."""
     busy = [step for step in dead if step.ended_in != "collective"]
     if any(stall.phase not in ("collective", "backward") for stall in hung):
@@ -91,7 +96,7 @@ def _first_deaths(dead: list[RankStep], hung: list[Stall]) -> list[RankStep]:
 
 
 def find_non_finite(run: Run) -> list[Finding]:
-    seen = sorted((step for step in run.steps if step.non_finite), key=lambda s: (s.key, s.rank))
+    seen = sorted((step for step in run.steps if step.reason == "non_finite"), key=_in_order)
     if not seen:
         return []
     first = [step for step in seen if step.key == seen[0].key]

@@ -8,7 +8,8 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from otelprof._verdict.run import RankStep, Run, StepKey
+from otelprof._core.step_record import StepKey, StepRecord
+from otelprof._verdict.run import Run
 
 _Item = TypeVar("_Item")
 _Key = TypeVar("_Key", bound=Hashable)
@@ -21,7 +22,7 @@ _CUT_SHORT = ("failed", "died", "stalled", "recovered")
 
 
 class Evidence(Struct):
-    steps: list[RankStep]
+    steps: list[StepRecord]
     # Why each of the other steps is left out: `start-up`, `paused`, `cut short`, `backlog`
     # or `unmarked`.
     excluded: dict[StepKey, str]
@@ -34,7 +35,7 @@ def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, 
     return groups
 
 
-def numbers_of(steps: Iterable[RankStep]) -> list[int]:
+def numbers_of(steps: Iterable[StepRecord]) -> list[int]:
     return sorted({step.number for step in steps if step.number is not None})
 
 
@@ -59,11 +60,11 @@ def select_evidence(run: Run) -> Evidence:
     return Evidence([step for step in ordered if step.key not in excluded], excluded)
 
 
-def _length(ranks: Iterable[RankStep]) -> float:
+def _length(ranks: Iterable[StepRecord]) -> float:
     return median(step.duration_ns for step in ranks)
 
 
-def _stubs(by_step: dict[StepKey, list[RankStep]]) -> Iterable[StepKey]:
+def _stubs(by_step: dict[StepKey, list[StepRecord]]) -> Iterable[StepKey]:
     """torch opens one more step as its profiler stops, and saves the few microseconds of it."""
     for (lap, number), ranks in by_step.items():
         before = [by_step[key] for back in (1, 2, 3) if (key := (lap, number - back)) in by_step]
@@ -72,7 +73,7 @@ def _stubs(by_step: dict[StepKey, list[RankStep]]) -> Iterable[StepKey]:
             yield lap, number
 
 
-def _backlogged(by_step: dict[StepKey, list[RankStep]]) -> Iterable[StepKey]:
+def _backlogged(by_step: dict[StepKey, list[StepRecord]]) -> Iterable[StepKey]:
     """A device that lags its host spent part of a window's first step on unrecorded ones."""
     for (lap, number), ranks in by_step.items():
         first = (lap, number - 1) not in by_step and (lap, number + 1) in by_step
@@ -80,7 +81,7 @@ def _backlogged(by_step: dict[StepKey, list[RankStep]]) -> Iterable[StepKey]:
             yield lap, number
 
 
-def _start_up(by_step: dict[StepKey, list[RankStep]], first: StepKey) -> Iterable[StepKey]:
+def _start_up(by_step: dict[StepKey, list[StepRecord]], first: StepKey) -> Iterable[StepKey]:
     """Step 0, and the first steps seen for as long as they compile or are slow."""
     keys = list(by_step)
     for at, key in enumerate(keys[:_START_UP_STEPS]):
@@ -96,11 +97,11 @@ def _start_up(by_step: dict[StepKey, list[RankStep]], first: StepKey) -> Iterabl
         yield key
 
 
-def fair_sample(steps: Sequence[RankStep], lasting: float = math.inf) -> list[RankStep]:
+def fair_sample(steps: Sequence[StepRecord], lasting: float = math.inf) -> list[StepRecord]:
     """Without steps that are here only because they were slow, unless `lasting` are in a row."""
     by_step = grouped(steps, lambda step: step.key)
     stretches = grouped(enumerate(sorted(by_step)), lambda at: (at[1][0], at[1][1] - at[0]))
-    fair: list[RankStep] = []
+    fair: list[StepRecord] = []
     for stretch in stretches.values():
         ranks = [by_step[key] for _, key in stretch]
         if len(ranks) >= lasting or not all(any(s.baseline_ns for s in step) for step in ranks):
@@ -108,7 +109,7 @@ def fair_sample(steps: Sequence[RankStep], lasting: float = math.inf) -> list[Ra
     return fair
 
 
-def peer_groups(run: Run, steps: Iterable[RankStep]) -> list[list[list[RankStep]]]:
+def peer_groups(run: Run, steps: Iterable[StepRecord]) -> list[list[list[StepRecord]]]:
     """For each role, the sets of two or more ranks that took a step under the same conditions."""
     alike = grouped(steps, lambda step: (run.roles.get(step.rank), step.key, step.profiled))
     sets = (ranks for ranks in alike.values() if len(ranks) > 1)

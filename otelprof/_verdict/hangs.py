@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from otelprof._core.step_record import Stall
 from otelprof._verdict.causes import cause_of, place_in_words
 from otelprof._verdict.finding import Finding, count, duration, listed, sentence
-from otelprof._verdict.run import Run, Stall
+from otelprof._verdict.run import Run
 
 _ADVICE = {
     "skipped_collective": "Look for a branch that only some ranks take, such as an early "

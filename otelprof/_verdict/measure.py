@@ -5,10 +5,11 @@ from math import prod
 
 from otelprof._core import attributes as names
 from otelprof._core.model import Slice, Step, Value
+from otelprof._core.step_record import BETWEEN, OTHER, Stall, StepRecord
 from otelprof._verdict.costs import add_costs, shapes_of
 from otelprof._verdict.phase_names import phase_named
-from otelprof._verdict.phases import BETWEEN, DEVICE_KINDS, OTHER, derive_parts, phase_of
-from otelprof._verdict.run import RankStep, Run, Stall
+from otelprof._verdict.phases import DEVICE_KINDS, derive_parts, phase_of
+from otelprof._verdict.run import Run
 
 DEVICE_TOTALS = {
     "kernel_count": names.KERNEL_COUNT,
@@ -49,7 +50,7 @@ class RankMeter:
         numbered: bool = True,
         device: dict[str, int] | None = None,
         trace_id: str | None = None,
-    ) -> RankStep | None:
+    ) -> StepRecord | None:
         """The step as measured, or None if it was only news of a stall."""
         stated = dict(step.detail.attributes) if step.detail else {}
         reason = str(stated.get(names.REASON, "")) or None
@@ -66,13 +67,13 @@ class RankMeter:
 
         slices = [piece for piece in slices if piece.site.kind != "stall"]
         error = step.detail.error if step.detail else None
-        measured = RankStep(
+        measured = StepRecord(
             rank=self._rank,
             number=number,
             lap=step.lap,
             start_ns=step.start_ns,
             duration_ns=_length(step, stated),
-            parts_ns=self._parts(step, slices, stated),
+            phases_ns=self._parts(step, slices, stated),
             input_size=_whole(stated, names.BATCH_ELEMENTS)
             or _whole(stated, names.TOKENS)
             or _input_size(slices),
@@ -83,13 +84,12 @@ class RankMeter:
             reason=reason,
             baseline_ns=_whole(stated, names.BASELINE),
             error=error,
-            non_finite=reason == "non_finite",
             ended_in=_ended_in(slices) if error or reason in ("failed", "died") else None,
             device=device
             or {name: _whole(stated, key) for name, key in DEVICE_TOTALS.items() if key in stated},
             trace_id=trace_id,
         )
-        if not measured.compilations and measured.parts_ns.get("compile"):
+        if not measured.compilations and measured.phases_ns.get("compile"):
             measured.compilations = 1
         self._run.steps.append(measured)
         add_costs(self._run.costs, slices)
@@ -133,7 +133,6 @@ class RankMeter:
             open_ranges=lines,
             last_collective=last,
             collectives=entered if isinstance(entered, int) else None,
-            in_collective=phase == "collective",
             phase=phase,
             stacks=str(stated.get(names.CODE_STACK, "")),
             trace_id=trace_id,

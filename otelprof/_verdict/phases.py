@@ -8,12 +8,8 @@ from enum import IntEnum
 
 from otelprof._core import attributes as names
 from otelprof._core.model import Lane, Site, Slice, Step
+from otelprof._core.step_record import OPERATORS, OTHER
 from otelprof._verdict.phase_names import phase_named
-
-# Parts that are not phases. A user's range that names no phase is a part under its own name.
-OTHER = "other"
-OPERATORS = "operators"
-BETWEEN = "between_steps"
 
 DEVICE_KINDS = ("kernel", "memcpy", "memset")
 # Until 2021 torch showed only the graph's nodes, such as `AddmmBackward0`.

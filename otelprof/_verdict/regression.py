@@ -5,12 +5,13 @@ from statistics import fmean, median
 
 from msgspec import Struct
 
+from otelprof._core.step_record import StepRecord
 from otelprof._verdict.causes import cause_of, place_in_words
 from otelprof._verdict.compare import WAIT, time_in
 from otelprof._verdict.costs import merge_costs
 from otelprof._verdict.evidence import grouped
 from otelprof._verdict.finding import Finding, duration
-from otelprof._verdict.run import RankStep, Run
+from otelprof._verdict.run import Run
 from otelprof._verdict.verdict import Verdict
 
 
@@ -54,7 +55,7 @@ def compare_runs(
             (before, after), note = sides, ""
             break
     before_ns, after_ns = _pace(before), _pace(after)
-    parts = dict.fromkeys(part for step in [*after, *before] for part in step.parts_ns)
+    parts = dict.fromkeys(part for step in [*after, *before] for part in step.phases_ns)
     phases = [Change(part, _mean(before, part), _mean(after, part)) for part in parts]
     least_ns = max(before_ns, after_ns) / 500
     return Comparison(
@@ -68,7 +69,7 @@ def compare_runs(
     )
 
 
-def _whole_steps(verdict: Verdict) -> list[RankStep]:
+def _whole_steps(verdict: Verdict) -> list[StepRecord]:
     excluded = verdict.evidence.excluded
     steps = [step for step in verdict.typical if excluded.get(step.key) != "cut short"]
     if any(step.number is not None for step in verdict.typical):
@@ -76,14 +77,14 @@ def _whole_steps(verdict: Verdict) -> list[RankStep]:
     return [step for step in steps if not (step.error or step.reason)]
 
 
-def _pace(steps: Sequence[RankStep]) -> int:
+def _pace(steps: Sequence[StepRecord]) -> int:
     """The mean step, which counts pauses that recur, less the one worst step."""
     by_step = grouped(steps, lambda step: step.key).values()
     lengths = sorted(median(step.total_ns for step in ranks) for ranks in by_step)
     return round(fmean(lengths[:-1] + lengths[-2:-1] if len(lengths) > 2 else lengths))
 
 
-def _mean(steps: Sequence[RankStep], part: str) -> int:
+def _mean(steps: Sequence[StepRecord], part: str) -> int:
     return round(fmean(time_in(step, part) for step in steps))
 
 

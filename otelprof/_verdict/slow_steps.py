@@ -5,12 +5,12 @@ from statistics import median
 
 from msgspec import Struct
 
+from otelprof._core.step_record import OTHER, StepRecord
 from otelprof._verdict.causes import ADVICE, cause_in_words, cause_of, place_in_words
 from otelprof._verdict.compare import WAIT, blame, standings, time_in, waiting_parts
 from otelprof._verdict.evidence import grouped, numbers_of
 from otelprof._verdict.finding import Finding, duration, listed, sentence
-from otelprof._verdict.phases import OTHER
-from otelprof._verdict.run import RankStep, Run
+from otelprof._verdict.run import Run
 
 _NEIGHBOURS = 15
 _SLOW_RATIO = 1.5
@@ -26,7 +26,7 @@ _SPREADS = 6
 
 class SlowStep(Struct, kw_only=True):
     # On the rank at fault, or on the slowest if no one is.
-    step: RankStep
+    step: StepRecord
     ranks: list[int]
     usual_ns: float
     lost_ns: float
@@ -36,7 +36,7 @@ class SlowStep(Struct, kw_only=True):
     beyond_noise: bool
 
 
-def find_slow_steps(run: Run, steps: Sequence[RankStep]) -> list[SlowStep]:
+def find_slow_steps(run: Run, steps: Sequence[StepRecord]) -> list[SlowStep]:
     slow = []
     # A profiler slows a step down, so profiled steps are a series of their own.
     for series in grouped(steps, lambda step: step.profiled).values():
@@ -70,7 +70,7 @@ def find_slow_steps(run: Run, steps: Sequence[RankStep]) -> list[SlowStep]:
     return sorted(slow, key=lambda one: one.step.key)
 
 
-def _usual_length(ranks: list[RankStep], lengths: list[float], at: int) -> tuple[float, float]:
+def _usual_length(ranks: list[StepRecord], lengths: list[float], at: int) -> tuple[float, float]:
     """The step's baseline, or zero if it has none, and how far ordinary steps stray above it."""
     before, after = lengths[:at], lengths[at + 1 :]
     if stated := [step.baseline_ns for step in ranks if step.baseline_ns]:
@@ -84,21 +84,21 @@ def _usual_length(ranks: list[RankStep], lengths: list[float], at: int) -> tuple
 
 
 def _explain(
-    run: Run, ranks: list[RankStep], calm: list[list[RankStep]], usual_ns: float, lost_ns: float
-) -> tuple[RankStep, int | None, str, str]:
+    run: Run, ranks: list[StepRecord], calm: list[list[StepRecord]], usual_ns: float, lost_ns: float
+) -> tuple[StepRecord, int | None, str, str]:
     """The step to show, the rank at fault if one is, the part that grew and the likely cause."""
     # Every rank is held to its own past, which is like with like whatever its role.
     past = grouped((step for other in calm for step in other), lambda step: step.rank)
     waits = waiting_parts([ranks]) if len(ranks) > 1 else (WAIT,)
 
-    def growth(step: RankStep) -> dict[str, float]:
+    def growth(step: StepRecord) -> dict[str, float]:
         before = past.get(step.rank)
         return {
             part: ns - (median(time_in(other, part) for other in before) if before else 0)
-            for part, ns in step.parts_ns.items()
+            for part, ns in step.phases_ns.items()
         }
 
-    def own_growth(step: RankStep) -> float:
+    def own_growth(step: StepRecord) -> float:
         grown = sum(ns for part, ns in growth(step).items() if part not in waits)
         return grown if step.rank in past else grown - min(usual_ns, grown / 2)
 

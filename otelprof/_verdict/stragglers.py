@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import sqrt
 from statistics import fmean, median, pstdev, stdev
 
+from otelprof._core.step_record import StepRecord
 from otelprof._verdict.causes import ADVICE, COMPUTE_PARTS, cause_in_words, place_in_words
 from otelprof._verdict.compare import (
     WAIT,
@@ -16,7 +17,7 @@ from otelprof._verdict.compare import (
 )
 from otelprof._verdict.evidence import grouped, numbers_of, peer_groups
 from otelprof._verdict.finding import Finding, count, duration, listed
-from otelprof._verdict.run import RankStep, Run
+from otelprof._verdict.run import Run
 
 # A straggler costs at least this share of the time of the steps it affects.
 _SHARE = 0.10
@@ -33,7 +34,7 @@ _STRETCH_CERTAINTY = 7.0
 _PEERS_FOR_NOISE = 16
 
 
-def find_stragglers(run: Run, steps: Sequence[RankStep]) -> tuple[list[Finding], list[str]]:
+def find_stragglers(run: Run, steps: Sequence[StepRecord]) -> tuple[list[Finding], list[str]]:
     """Findings, and notes on what looks like one but is not certain."""
     findings, notes = [], []
     for sets in peer_groups(run, steps):

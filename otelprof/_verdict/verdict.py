@@ -4,12 +4,13 @@ from collections import Counter
 
 from msgspec import Struct
 
+from otelprof._core.step_record import StepRecord
 from otelprof._verdict.breakdown import Breakdown, break_down
 from otelprof._verdict.endings import find_endings, find_non_finite
 from otelprof._verdict.evidence import Evidence, fair_sample, peer_groups, select_evidence
 from otelprof._verdict.finding import Finding, count, listed, sentence
 from otelprof._verdict.hangs import find_stalls
-from otelprof._verdict.run import RankStep, Run
+from otelprof._verdict.run import Run
 from otelprof._verdict.slow_steps import find_slow_steps, judge_slow_steps
 from otelprof._verdict.stragglers import find_stragglers
 from otelprof._verdict.whole_job import find_recompiling, find_starvation, note_balance
@@ -30,7 +31,7 @@ class Verdict(Struct):
     notes: list[str]
     evidence: Evidence
     # The steps that the breakdown describes.
-    typical: list[RankStep]
+    typical: list[StepRecord]
     breakdown: Breakdown
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from statistics import fmean, median, median_low
 
+from otelprof._core.step_record import StepRecord
 from otelprof._verdict.causes import ADVICE
 from otelprof._verdict.compare import WAIT, time_in
 from otelprof._verdict.evidence import grouped, numbers_of, peer_groups
 from otelprof._verdict.finding import Finding, count, duration, listed, sentence
-from otelprof._verdict.run import RankStep, Run
+from otelprof._verdict.run import Run
 
 _STARVED_SHARE = 0.30
 _STARVED_NS = 5_000_000
@@ -16,7 +17,7 @@ _COMMUNICATION_SHARE = 0.40
 _UNEVEN_SHARE = 0.10
 
 
-def find_starvation(run: Run, steps: Sequence[RankStep]) -> list[Finding]:
+def find_starvation(run: Run, steps: Sequence[StepRecord]) -> list[Finding]:
     """Most ranks of a role spend much of their time waiting for data."""
     findings = []
     for role, alike in grouped(steps, lambda step: run.roles.get(step.rank)).items():
@@ -52,18 +53,18 @@ def find_starvation(run: Run, steps: Sequence[RankStep]) -> list[Finding]:
     return findings
 
 
-def _waits_for_data(step: RankStep) -> bool:
+def _waits_for_data(step: StepRecord) -> bool:
     return time_in(step, "data") >= max(_STARVED_NS, _STARVED_SHARE * step.total_ns)
 
 
-def _share_of_data(history: list[RankStep]) -> float:
+def _share_of_data(history: list[StepRecord]) -> float:
     """Without the worst step, which alone is a slow step and not starvation."""
     fair = sorted(history, key=lambda s: time_in(s, "data"))
     fair = fair[:-1] or fair
     return sum(time_in(step, "data") for step in fair) / max(1, sum(s.total_ns for s in fair))
 
 
-def find_recompiling(steps: Sequence[RankStep]) -> list[Finding]:
+def find_recompiling(steps: Sequence[StepRecord]) -> list[Finding]:
     compiling = [step for step in steps if step.compilations]
     by_step = grouped(compiling, lambda step: step.key).values()
     if len(by_step) < _RECOMPILING_STEPS:
@@ -92,7 +93,7 @@ def find_recompiling(steps: Sequence[RankStep]) -> list[Finding]:
     ]
 
 
-def note_balance(run: Run, steps: Sequence[RankStep]) -> list[str]:
+def note_balance(run: Run, steps: Sequence[StepRecord]) -> list[str]:
     """Costs of the job's design, which are worth knowing but are not faults."""
     notes = []
     for sets in peer_groups(run, steps):
@@ -115,7 +116,7 @@ def note_balance(run: Run, steps: Sequence[RankStep]) -> list[str]:
     return notes
 
 
-def _lost_to_largest_input(ranks: Sequence[RankStep]) -> float:
+def _lost_to_largest_input(ranks: Sequence[StepRecord]) -> float:
     largest = max(ranks, key=lambda step: step.input_size)
     if largest.input_size <= 1.1 * fmean(step.input_size for step in ranks):
         return 0.0

@@ -14,12 +14,12 @@ from opentelemetry.sdk.trace import TracerProvider
 from otelprof._core.destination import resolve_destination
 from otelprof._core.identity import Identity, resource_of
 from otelprof._core.settings import Settings
+from otelprof._core.step_record import StepRecord
 from otelprof._core.totals import DeviceTotals
 from otelprof._metrics import range_labels
 from otelprof._metrics.definitions import COMMON_ATTRIBUTES, REFERENCE
 from otelprof._metrics.export import MetricsExporter
 from otelprof._spool.counts import SpanCounts
-from otelprof._verdict.summary import StepSummary
 from tests.support.backends import eventually
 
 MS = 1_000_000
@@ -35,7 +35,7 @@ def open_job(hub, **identity):
 
 
 def step(number, duration_ms=100, **fields):
-    return StepSummary(number=number, start_ns=0, duration_ns=duration_ms * MS, **fields)
+    return StepRecord(number=number, start_ns=0, duration_ns=duration_ms * MS, **fields)
 
 
 def last_points(receiver):

@@ -9,8 +9,8 @@ import otelprof
 from otelprof._core.identity import Identity
 from otelprof._record.schedule import backoff_schedule
 from otelprof._ship.journal.assembler import Assembler
-from otelprof._ship.journal.state import State
 from otelprof._spool.documents import Capture
+from otelprof._spool.pending import JournalState
 from otelprof._spool.reader import JournalReader, Position
 from otelprof._spool.records import HEAD, NEXT_STEP, SEGMENT_BYTES, Identified
 from tests.support.jobs import spools
@@ -18,7 +18,7 @@ from tests.support.jobs import spools
 
 def read(spool):
     """Its periods, and how many ended in a short record."""
-    state = State(identified=Identified(Identity(run_id="r"), True))
+    state = JournalState(identified=Identified(Identity(run_id="r"), True))
     reader, short = JournalReader(spool, Position()), 0
     assembler = Assembler(state, 1000, Deaf())
     while records := reader.read(job_ended=True):
@@ -38,18 +38,18 @@ def story(seed):
         for step in range(400):
             with otelprof.range(f"work {step % 7}"):
                 pass
-            happening = chance.randrange(100)
-            if happening == 0:
+            event = chance.randrange(100)
+            if event == 0:
                 prof.step_num = chance.choice([0, prof.step_num - 1, prof.step_num + 9, 2**32 - 3])
-            elif happening == 1:
+            elif event == 1:
                 capture = Capture(at_step=prof.step_num + chance.randrange(50), steps=2)
                 prof._session._recording.capture = capture
-            if happening == 2:
+            if event == 2:
                 other = threading.Thread(target=prof.step, name="other")
                 other.start()
                 other.join()
             else:
-                prof.step(samples=step if happening < 20 else None)
+                prof.step(samples=step if event < 20 else None)
     (spool,) = set(spools()) - before
     ended, short = read(spool)
     periods = [

@@ -7,7 +7,7 @@ import pytest
 
 from otelprof._core.model import Origin
 from otelprof._core.settings import Settings
-from otelprof._ship.profiles import arrivals
+from otelprof._ship.profiles import history as history
 from otelprof._ship.profiles.sent_files import DONE, SentFiles
 from otelprof._traces import runs
 from otelprof._traces.runs import Outline, group_runs
@@ -26,8 +26,8 @@ def profile(number, step=0, rank=0, start_s=0, pid=1):
     return Outline(f"/job/{number}.json", 0, f"{number:016x}", origin, *times, ((step, 0),), 1)
 
 
-def seat(item, records):
-    (placement,) = arrivals.seat_arrival([item], Settings(), records, records)
+def place(item, records):
+    (placement,) = history.place_next_profile([item], Settings(), records, records)
     return placement.identity.run_id, placement.identity.rank, placement.writes_root
 
 
@@ -39,38 +39,42 @@ def test_a_late_file_takes_no_more_work_than_an_early_one(tmp_path, monkeypatch,
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args: calls.update([name]) or real(*args))
 
-    for owner, name in ((runs.Run, "distance"), (runs.Run, "_add"), (runs, "_overlap")):
+    for owner, name in (
+        (runs.ProfileGroup, "distance"),
+        (runs.ProfileGroup, "_add"),
+        (runs, "_overlap"),
+    ):
         count_calls(owner, name)
-    items, work, seats = [SHAPES[shape](n) for n in range(600)], [], []
+    items, work, places = [SHAPES[shape](n) for n in range(600)], [], []
     for item in items:
         calls.clear()
-        seats.append(seat(item, tmp_path))
+        places.append(place(item, tmp_path))
         work.append(calls.total())
     assert work[-1] == work[100] > 0
-    assert [seated[:2] for seated in seats] == [(i.run_id, i.rank) for i in group_runs(items)]
-    assert len({seated[0] for seated in seats}) == run_count
+    assert [placed[:2] for placed in places] == [(i.run_id, i.rank) for i in group_runs(items)]
+    assert len({placed[0] for placed in places}) == run_count
 
 
 def test_many_runs_find_their_ranks_in_any_order(tmp_path):
-    first = [seat(profile(n, start_s=100 * n, pid=n), tmp_path) for n in range(200)]
-    second = [seat(profile(1000 + n, rank=1, start_s=100 * n), tmp_path) for n in range(200)]
+    first = [place(profile(n, start_s=100 * n, pid=n), tmp_path) for n in range(200)]
+    second = [place(profile(1000 + n, rank=1, start_s=100 * n), tmp_path) for n in range(200)]
     assert second == [(run_id, 1, frozenset()) for run_id, _, _ in first]
 
 
 def test_watchers_that_take_turns_agree(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrivals, "_REMEMBERED", 4)
-    memories, seats = [{}, {}], []
+    monkeypatch.setattr(history, "_REMEMBERED", 4)
+    memories, places = [{}, {}], []
     for rank in range(16):
-        monkeypatch.setattr(arrivals, "_jobs", memories[rank % 3 == 0])
-        seats.append(seat(profile(rank, rank=rank, pid=rank), tmp_path))
-    assert [seated[:2] for seated in seats] == [(seats[0][0], rank) for rank in range(16)]
-    monkeypatch.setattr(arrivals, "_jobs", {})
-    assert seat(profile(15, rank=15, pid=15), tmp_path) == seats[15]
+        monkeypatch.setattr(history, "_histories", memories[rank % 3 == 0])
+        places.append(place(profile(rank, rank=rank, pid=rank), tmp_path))
+    assert [placed[:2] for placed in places] == [(places[0][0], rank) for rank in range(16)]
+    monkeypatch.setattr(history, "_histories", {})
+    assert place(profile(15, rank=15, pid=15), tmp_path) == places[15]
 
 
 def test_a_file_that_is_written_again_keeps_its_rank(tmp_path):
     later = Outline("/job/0.json", 0, "other", profile(0).origin, SECOND, 2 * SECOND, ((1, 0),), 1)
-    assert seat(profile(0), tmp_path)[:2] == seat(later, tmp_path)[:2]
+    assert place(profile(0), tmp_path)[:2] == place(later, tmp_path)[:2]
 
 
 def test_the_list_of_sent_files_grows_by_lines_and_survives_a_torn_one(tmp_path):

@@ -8,9 +8,9 @@ import pytest
 from otelprof._core.identity import Identity
 from otelprof._ship.journal import outside
 from otelprof._ship.journal.assembler import Assembler
-from otelprof._ship.journal.lots import Lots
-from otelprof._ship.journal.state import State
+from otelprof._ship.journal.shipments import ShipmentQueue
 from otelprof._spool import folder
+from otelprof._spool.pending import JournalState
 from otelprof._spool.reader import JournalReader, Position
 from otelprof._spool.records import (
     BEGIN,
@@ -54,17 +54,17 @@ def journal_of(chance):
 
 def follow(spool, data, cuts):
     """Read while `data` appears piece by piece, and restart from a checkpoint after each."""
-    state, position = State(identified=Identified(Identity(run_id="r"), True)), Position()
+    state, position = JournalState(identified=Identified(Identity(run_id="r"), True)), Position()
     periods = []
     for cut in [*cuts, len(data)]:
         (spool / folder.segment_name(0)).write_bytes(data[:cut].ljust(SEGMENT_BYTES, b"\0"))
         reader, assembler = JournalReader(spool, position), Assembler(state, 1000, None)
         while records := reader.read(job_ended=False):
             assembler.feed(records)
-        for lot in Lots(state, 0, lambda *_: None).ready(state.last_ns):
-            periods += lot.periods
+        for shipment in ShipmentQueue(state, 0, lambda *_: None).ready(state.last_ns):
+            periods += shipment.periods
         stored = msgspec.msgpack.encode((state, position))
-        state, position = msgspec.msgpack.decode(stored, type=tuple[State, Position])
+        state, position = msgspec.msgpack.decode(stored, type=tuple[JournalState, Position])
     return periods
 
 
@@ -107,8 +107,8 @@ def test_a_job_with_no_steps_folds_and_counts_past_its_burst(jobs, shipped, rang
 
 
 def test_work_outside_steps_ships_at_its_rate_for_as_long_as_it_goes_on():
-    state = State(identified=Identified(Identity(run_id="r"), True))
-    assembler, lots = Assembler(state, 1000, None), Lots(state, 0, lambda *_: None)
+    state = JournalState(identified=Identified(Identity(run_id="r"), True))
+    assembler, shipments = Assembler(state, 1000, None), ShipmentQueue(state, 0, lambda *_: None)
     assembler.feed([(Defined({1: Label("work")}, []), 0, 1), (Began(None, 0, 1, 0, True), 0, 1)])
     periods = []
     for second in range(1, 301):
@@ -116,9 +116,9 @@ def test_work_outside_steps_ships_at_its_rate_for_as_long_as_it_goes_on():
         for at in range(now, now + 500):
             assembler.feed([(1 << TYPE_BITS | BEGIN, 1, at), (1 << TYPE_BITS | END, 1, at)])
             assembler.feed([(Event("mark", 1), 0, at)])
-        periods += (lot.periods[0] for lot in lots.ready(now))
+        periods += (shipment.periods[0] for shipment in shipments.ready(now))
     assembler.job_stopped()
-    periods += (lot.periods[0] for lot in lots.ready(now))
+    periods += (shipment.periods[0] for shipment in shipments.ready(now))
     ranges, events = sum(len(p.ranges) for p in periods), sum(len(p.events) for p in periods)
     assert ranges + sum(period.folded_count for period in periods) == 150_000
     assert events + sum(period.events_dropped for period in periods) == 150_000

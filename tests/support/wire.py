@@ -9,8 +9,8 @@ import json
 import msgspec
 from msgspec import NODEFAULT, Struct, inspect
 
-from otelprof._ship.checkpoint import Checkpoint
-from otelprof._ship.profiles.arrivals import _Arrival
+from otelprof._ship.profiles.history import PlacedProfile
+from otelprof._spool.checkpoint import Checkpoint
 from otelprof._spool.documents import Capture, Manifest, Status
 from otelprof._spool.outbox import Ledger
 from otelprof._spool.records import Note
@@ -23,7 +23,7 @@ STORED = {
     "ledger": Ledger,
     "status": Status,
     "capture": Capture,
-    "arrival": _Arrival,
+    "arrival": PlacedProfile,
 }
 # The Python name at a position. It may change, but not turn up at another position.
 NAMED = "named "

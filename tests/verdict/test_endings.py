@@ -1,18 +1,19 @@
 """Hangs, deaths, failures and non-finite values: who began it, and who only followed."""
 
-from otelprof._verdict.run import RankStep, Run, Stall
+from otelprof._core.step_record import Stall, StepRecord
+from otelprof._verdict.run import Run
 from otelprof._verdict.verdict import reach_verdict
 
 PEER_GONE = "RuntimeError: Connection closed by peer [127.0.0.1]:4242"
 
 
 def waiting(rank, step=7, collectives=20, name="allreduce", **more):
-    more = {"in_collective": True, "phase": "collective", **more}
+    more = {"phase": "collective", **more}
     return Stall(rank=rank, step=step, last_collective=name, collectives=collectives, **more)
 
 
 def ended(rank, reason, ended_in, number=7, **more):
-    return RankStep(
+    return StepRecord(
         rank=rank, number=number, duration_ns=10**8, reason=reason, ended_in=ended_in, **more
     )
 
@@ -105,6 +106,6 @@ def test_ranks_killed_while_they_hung_are_part_of_the_hang():
 
 
 def test_the_first_non_finite_value_is_the_one_that_counts():
-    steps = [ended(rank, "non_finite", None, 8, non_finite=True) for rank in range(4)]
-    [finding] = findings(steps=[*steps, ended(2, "non_finite", None, 7, non_finite=True)])
+    steps = [ended(rank, "non_finite", None, 8) for rank in range(4)]
+    [finding] = findings(steps=[*steps, ended(2, "non_finite", None, 7)])
     assert (finding.kind, finding.rank, finding.steps) == ("non_finite", 2, [7, 8])

@@ -24,7 +24,7 @@ def measured(*steps):
     for step, slices in steps:
         meter.add(step, slices)
     merge_counted_parts(run)
-    return [{part: ns / MS for part, ns in s.parts_ns.items() if ns} for s in run.steps]
+    return [{part: ns / MS for part, ns in s.phases_ns.items() if ns} for s in run.steps]
 
 
 def parts(*slices, attributes=()):

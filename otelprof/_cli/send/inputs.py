@@ -17,10 +17,10 @@ from otelprof._otlp.exporter import Exporter
 from otelprof._record.context import surrounding_spans
 from otelprof._ship.profiles.conversion import Tally
 from otelprof._ship.profiles.converter_pool import ConverterPool, default_jobs
-from otelprof._ship.profiles.seats import seat_all
 from otelprof._spool.counts import SpanCounts
 from otelprof._traces.placement import Placement
 from otelprof._traces.runs import Outline
+from otelprof._traces.sharing import place_profiles
 
 
 class Observer(Protocol):
@@ -86,7 +86,7 @@ class Sending:
             surveyed = self._survey(pool, paths)
             outlines = [item for items in surveyed.values() for item in items]
             placements = iter(
-                seat_all(
+                place_profiles(
                     outlines,
                     self._settings,
                     step_range=step_range,

@@ -16,7 +16,7 @@ from otelprof._read.limits import VALUES, Allowance, count_values
 from otelprof._read.names import MAX_TEXT
 from otelprof._read.trace_events.lanes import Lanes, Place
 from otelprof._read.trace_events.lenient_json import FAULTS
-from otelprof._read.trace_events.sites import Describer, kind_of, launch_family
+from otelprof._read.trace_events.sites import SiteDescriber, kind_of, launch_family
 from otelprof._read.trace_events.stream import ABSENT, Event, text_of, value_of
 from otelprof._read.trace_events.times import YEAR_NS, all_nanoseconds
 
@@ -58,7 +58,7 @@ class Builder:
         self.long_names = False
         self.unfinished: list[Slice] = []
         self._has_devices = has_devices
-        self._describer = Describer(record_values)
+        self._describer = SiteDescriber(record_values)
         self._sites: dict[bytes, Site] = {}
         self._mark_sites: dict[bytes, tuple[str, Lane, Attributes]] = {}
         self._cached_bytes = 0

@@ -61,7 +61,7 @@ def launch_family(category: str) -> str | None:
     return launch[1] if launch else None
 
 
-class Describer:
+class SiteDescriber:
     def __init__(self, record_values: bool) -> None:
         self._record_values = record_values
         # Alike sites share their pairs, which matters when some arg differs in every event.

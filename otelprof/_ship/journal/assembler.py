@@ -7,8 +7,8 @@ from typing import Protocol
 from otelprof._core import attributes as names
 from otelprof._ship.journal import ranges
 from otelprof._ship.journal.counts import annotate, take_over_batch
-from otelprof._ship.journal.state import Happening, Period, Recorded, State
 from otelprof._spool import records
+from otelprof._spool.pending import JournalState, Period, RecordedEvent, RecordedRange
 from otelprof._spool.reader import Record
 from otelprof._spool.records import BEGIN, NEXT_STEP, TYPE_BITS, Label, Thread
 
@@ -25,7 +25,7 @@ class Listener(Protocol):
 
 
 class Assembler:
-    def __init__(self, state: State, max_events: int, listener: Listener) -> None:
+    def __init__(self, state: JournalState, max_events: int, listener: Listener) -> None:
         self._state, self._max_events, self._listener = state, max_events, listener
         # The job's latest answer to a request for its Python stacks.
         self.stacks: str | None = None
@@ -197,12 +197,12 @@ class Assembler:
         if note.label.phase == "collective":
             ranges.count_collective(state, note.label, note.attributes)
         start_ns, serial = time_ns - note.duration_ns, state.current.serial
-        item = Recorded(note.label, thread, start_ns, time_ns, serial, note.attributes)
+        item = RecordedRange(note.label, thread, start_ns, time_ns, serial, note.attributes)
         ranges.file_range(state, item)
 
     def _event(self, note: records.Event, time_ns: int) -> None:
         state = self._state
-        happening = Happening(note.name, self._thread(note.lane, time_ns), time_ns, note.attributes)
+        event = RecordedEvent(note.name, self._thread(note.lane, time_ns), time_ns, note.attributes)
         period = state.current
         if note.step is not None and note.step != period.number:
             period = self._earlier(note.step) or period
@@ -216,7 +216,7 @@ class Assembler:
         if full and not first_of_its_reason:
             period.events_dropped += 1
         else:
-            (period.events if period is state.current else period.late_events).append(happening)
+            (period.events if period is state.current else period.late_events).append(event)
 
     def _annotate(self, note: records.Annotated) -> None:
         state = self._state
@@ -246,13 +246,13 @@ class Assembler:
         return None
 
     def _supplement(self, period: Period) -> Period:
-        extra = period.shell()
+        extra = period.empty_copy()
         extra.serial, extra.closed_ns = self._state.next_serial(), self._state.last_ns
         self._state.settling.append(extra)
         return extra
 
 
-def last_step(state: State) -> Period | None:
+def last_step(state: JournalState) -> Period | None:
     """The step that ended last."""
     for periods in (state.settling, state.recent):
         for period in reversed(periods):

@@ -2,7 +2,7 @@
 
 from otelprof._core import attributes as names
 from otelprof._core.model import Attributes
-from otelprof._ship.journal.state import Period
+from otelprof._spool.pending import Period
 
 _MAX_ATTRIBUTES = 128
 

@@ -1,15 +1,14 @@
-"""Where a step's time went."""
+"""Makes the step record of a period, from its ranges and attributes."""
 
 from operator import attrgetter
 
-from otelprof._core import attributes as names
-from otelprof._ship.journal.state import Period, Recorded
-from otelprof._verdict.summary import StepSummary
+from otelprof._core.step_record import OTHER, StepRecord
+from otelprof._spool.pending import Period, RecordedRange
 
 _start_of = attrgetter("start_ns")
 
 
-def _holding_up(period: Period) -> list[Recorded]:
+def _holding_up(period: Period) -> list[RecordedRange]:
     """The phases that the stepping thread ran, or had to wait for."""
     phases = [item for item in period.ranges if item.label.phase is not None]
     stepping = period.thread.thread_id
@@ -32,7 +31,7 @@ def _holding_up(period: Period) -> list[Recorded]:
 def phase_times(period: Period) -> dict[str, int]:
     """Each instant counts for one phase: of those that are running, the one that began last."""
     totals = {"data": period.earlier_data_ns} if period.earlier_data_ns else {}
-    running: list[Recorded] = []
+    running: list[RecordedRange] = []
     reached = period.start_ns
 
     def advance(until_ns: int) -> None:
@@ -63,33 +62,20 @@ def _top_level_times(period: Period) -> dict[str, int]:
     return totals
 
 
-def device_ns(period: Period) -> int:
-    """The step's length on the device's clock, or zero."""
-    value = period.attributes.get(names.STEP_DEVICE_DURATION)
-    return value if isinstance(value, int) else 0
-
-
-def summarise(period: Period, number: int) -> StepSummary:
-    noted = period.sums | period.attributes
-
-    def count(name: str) -> int:
-        value = noted.get(name)
-        return value if isinstance(value, int) else 0
-
-    phases = phase_times(period) if period.ranges or period.earlier_data_ns else {}
-    if noted:
-        on_device = names.PHASE_DEVICE_DURATIONS.items()
-        phases |= {phase: count(name) for phase, name in on_device if name in noted}
-    return StepSummary(
-        number=number,
+def record_of(period: Period, rank: int) -> StepRecord:
+    record = StepRecord(
+        rank=rank,
+        number=period.number,
+        lap=period.lap,
         start_ns=period.start_ns + period.clock_offset_ns,
-        duration_ns=device_ns(period) or period.end_ns - period.start_ns,
-        phases_ns=phases,
+        duration_ns=period.end_ns - period.start_ns,
+        phases_ns=phase_times(period) if period.ranges or period.earlier_data_ns else {},
         ranges_ns=_top_level_times(period),
-        samples=count(names.SAMPLES),
-        tokens=count(names.TOKENS),
-        batch_elements=count(names.BATCH_ELEMENTS),
-        compilations=count(names.COMPILATIONS),
+        paused_ns=period.paused_ns,
         disturbed=period.disturbed,
         reason=period.reason,
     )
+    if period.sums or period.attributes:
+        record.read_attributes(period.sums | period.attributes)
+    record.phases_ns[OTHER] = max(0, record.duration_ns - record.total_ns)
+    return record

@@ -12,8 +12,8 @@ from otelprof._core import attributes as names
 from otelprof._core.model import Detail, Lane, Site, Slice, Step, Timeline
 from otelprof._read.names import split_volatile
 from otelprof._ship.journal.backlog import set_backlog_apart
-from otelprof._ship.journal.drawing import Drawing, inside, keep_in, worth_drawing
-from otelprof._ship.journal.state import Period, Recorded
+from otelprof._ship.journal.timelines import TimelineBuilder, inside, keep_in, ranges_to_ship
+from otelprof._spool.pending import Period, RecordedRange
 from otelprof._spool.records import Thread
 
 # How far the two clocks may differ once they are lined up.
@@ -25,7 +25,7 @@ _start_of = attrgetter("start_ns")
 
 
 def merge(
-    window: Timeline, periods: list[Period], steps_before: int | None, drawing: Drawing
+    window: Timeline, periods: list[Period], steps_before: int | None, builder: TimelineBuilder
 ) -> Timeline:
     """Changes `window`, and returns it."""
     if steps_before is not None:
@@ -34,7 +34,7 @@ def merge(
         # The window has its own copies of what the journal had to fold.
         period.folded_count = period.folded_ns = 0
     if periods:
-        _Merger(window, periods, drawing).merge(own_steps=steps_before is None)
+        _Merger(window, periods, builder).merge(own_steps=steps_before is None)
     set_backlog_apart(window)
     return window
 
@@ -46,7 +46,7 @@ def _joined(first: Detail | None, second: Detail | None) -> Detail | None:
     return Detail(attributes, first.marks + second.marks, second.error or first.error)
 
 
-def _line_up(pairs: list[tuple[Period | Recorded, Step | Slice]], guess_ns: int) -> int:
+def _line_up(pairs: list[tuple[Period | RecordedRange, Step | Slice]], guess_ns: int) -> int:
     """The offset between the clocks. The framework's copy lies just inside the journal's."""
     bounds = [(b.end_ns - a.end_ns, b.start_ns - a.start_ns) for a, b in pairs]
     if not bounds:
@@ -56,8 +56,8 @@ def _line_up(pairs: list[tuple[Period | Recorded, Step | Slice]], guess_ns: int)
 
 
 class _Merger:
-    def __init__(self, window: Timeline, periods: list[Period], drawing: Drawing) -> None:
-        self._window, self._periods, self._drawing = window, periods, drawing
+    def __init__(self, window: Timeline, periods: list[Period], builder: TimelineBuilder) -> None:
+        self._window, self._periods, self._builder = window, periods, builder
         self._offset_ns = periods[0].clock_offset_ns
         self._moved = {id(item): item for period in periods for item in period.moved}
         self._lanes: dict[Thread, Lane] = {}
@@ -80,15 +80,15 @@ class _Merger:
         for period in self._periods:
             # Work between explicit steps has no step of its own to keep it in.
             bounds = self._bounds(period, steps.get(period.serial))
-            for item in worth_drawing(period):
+            for item in ranges_to_ship(period):
                 if (copy := copies.get(id(item))) is not None:
                     self._complete(copy, item)
                 else:
-                    drawn = self._drawing.slice(item, self._offset_ns, self._lane(item.thread))
+                    drawn = self._builder.slice(item, self._offset_ns, self._lane(item.thread))
                     window.slices.append(keep_in(bounds, drawn, 0))
             for event in period.events:
                 if inside(period, event.time_ns):
-                    mark = self._drawing.mark(event, self._offset_ns, self._lane(event.thread))
+                    mark = self._builder.mark(event, self._offset_ns, self._lane(event.thread))
                     if not inside(bounds, mark.time_ns):
                         mark.time_ns = min(max(mark.time_ns, bounds.start_ns), bounds.end_ns - 1)
                     window.marks.append(mark)
@@ -117,14 +117,14 @@ class _Merger:
         return paired
 
     def _step(self, period: Period, number: int, marker: Step | None) -> Step:
-        step = self._drawing.step(period, number, self._offset_ns)
+        step = self._builder.step(period, number, self._offset_ns)
         if marker is None:
             return replace(step, lane=self._lane(period.thread))
         detail = _joined(marker.detail, step.detail)
         return replace(marker, lap=step.lap, detail=detail, alone=step.alone)
 
     def _lane(self, thread: Thread) -> Lane:
-        return self._lanes.get(thread) or self._drawing.lane(thread)
+        return self._lanes.get(thread) or self._builder.lane(thread)
 
     def _map_lanes(self, steps: dict[int, Step]) -> None:
         """Put a thread's ranges on the lane of its ops, so that those nest under them."""
@@ -158,7 +158,7 @@ class _Merger:
                 if not thread.task:
                     taken.add(lane)
 
-    def _all_ranges(self) -> Iterator[Recorded]:
+    def _all_ranges(self) -> Iterator[RecordedRange]:
         yield from self._moved.values()
         for period in self._periods:
             yield from period.ranges
@@ -166,7 +166,7 @@ class _Merger:
     def _pair_ranges(self) -> dict[int, Slice]:
         """The window's copy of each range that has one, by the range's `id`."""
         theirs: defaultdict[tuple[Lane | None, str], list[Slice]] = defaultdict(list)
-        ours: defaultdict[tuple[Lane | None, str], list[Recorded]] = defaultdict(list)
+        ours: defaultdict[tuple[Lane | None, str], list[RecordedRange]] = defaultdict(list)
         plain_names: dict[str, str] = {}
         for item in self._all_ranges():
             if item.label.kind == "range":
@@ -184,7 +184,7 @@ class _Merger:
         for items in ours.values():
             items.sort(key=_start_of)
 
-        pairs: list[tuple[Recorded, Slice]] = []
+        pairs: list[tuple[RecordedRange, Slice]] = []
         uncertain = []
         for key, items in ours.items():
             # On one thread, equal counts pair up in order, whatever the clocks say.
@@ -221,8 +221,8 @@ class _Merger:
         return copies
 
     def _pair_by_time(
-        self, items: list[Recorded], works: list[Slice], tight: bool = False
-    ) -> Iterator[tuple[Recorded, Slice]]:
+        self, items: list[RecordedRange], works: list[Slice], tight: bool = False
+    ) -> Iterator[tuple[RecordedRange, Slice]]:
         """A copy lies inside its range. With `tight`, it must also fill it."""
         index = 0
         for item in items:
@@ -237,7 +237,7 @@ class _Merger:
                     yield item, work
                     index += 1
 
-    def _complete(self, copy: Slice, item: Recorded) -> None:
+    def _complete(self, copy: Slice, item: RecordedRange) -> None:
         """Give the window's copy what only the journal knows."""
         site, lane = copy.site, self._lane(item.thread)
         name = item.label.name or site.name
@@ -248,4 +248,4 @@ class _Merger:
         if item.end_ns > self._periods[-1].end_ns:
             # The window's end cut the copy short.
             copy.end_ns = max(copy.end_ns, item.end_ns + self._offset_ns)
-        copy.detail = _joined(copy.detail, self._drawing.detail(item, copy.end_ns, lane))
+        copy.detail = _joined(copy.detail, self._builder.detail(item, copy.end_ns, lane))

@@ -4,9 +4,9 @@ No schedule thins such work out, and in a job with no steps it is all there is. 
 up to a burst, and then at a steady rate. Past that, ranges are folded and events are counted.
 """
 
-from otelprof._ship.journal.drawing import worth_drawing
 from otelprof._ship.journal.ranges import fold_all_but
-from otelprof._ship.journal.state import Period, Recorded, State
+from otelprof._ship.journal.timelines import ranges_to_ship
+from otelprof._spool.pending import JournalState, Period, RecordedRange
 
 _SECOND = 1_000_000_000
 # The work gathers for this long, or until it has this many ranges and events.
@@ -18,7 +18,7 @@ _EXTRA_FAILURES = 5000
 _LEAST_KEPT = 100
 
 
-def take_due(state: State, now_ns: int, hurry: bool) -> Period | None:
+def take_due(state: JournalState, now_ns: int, hurry: bool) -> Period | None:
     """The gathered work, cut down to the rate, if it is time for it to ship."""
     period = state.outside
     if not (period.ranges or period.events):
@@ -37,7 +37,7 @@ def take_due(state: State, now_ns: int, hurry: bool) -> Period | None:
     extra = min(failures, room + _EXTRA_FAILURES)
     _cut_down(period, max(min(max(room, _LEAST_KEPT) + extra, BURST), _LEAST_KEPT))
     # Phases that make no span use up nothing.
-    used += max(len(worth_drawing(period)), len(period.events))
+    used += max(len(ranges_to_ship(period)), len(period.events))
     state.outside_used, state.outside_used_at_ns = min(used, BURST + _EXTRA_FAILURES), now_ns
     state.outside = Period(clock_offset_ns=period.clock_offset_ns)
     period.serial = state.next_serial()
@@ -50,11 +50,11 @@ def _size(period: Period) -> int:
 
 def _cut_down(period: Period, keep: int) -> None:
     if len(period.ranges) > keep:
-        period.ranges = worth_drawing(period)
+        period.ranges = ranges_to_ship(period)
         fold_all_but(period, keep, lambda item: (_is_trouble(item), item.end_ns - item.start_ns))
     period.events_dropped += max(len(period.events) - keep, 0)
     del period.events[keep:]
 
 
-def _is_trouble(item: Recorded) -> bool:
+def _is_trouble(item: RecordedRange) -> bool:
     return item.failure is not None or item.unfinished

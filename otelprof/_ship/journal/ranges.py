@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from otelprof._core import attributes as names
 from otelprof._core.model import Attributes
-from otelprof._ship.journal.state import Period, Recorded, State
+from otelprof._spool.pending import JournalState, Period, RecordedRange
 from otelprof._spool.records import Failure, Label, Thread
 
 # Past this, the shortest half of a step's ranges is folded into its `rank` span.
@@ -16,7 +16,7 @@ _MAX_OPEN_LANES = 10_000
 
 
 def open_range(
-    state: State, label: Label, thread: Thread, time_ns: int, attributes: Attributes = ()
+    state: JournalState, label: Label, thread: Thread, time_ns: int, attributes: Attributes = ()
 ) -> None:
     stack = state.open_ranges.get(thread.lane)
     if stack is None:
@@ -25,18 +25,18 @@ def open_range(
         stack = state.open_ranges[thread.lane] = []
     elif len(stack) >= _MAX_DEPTH:
         abandon(state, [stack.pop(0)])
-    stack.append(Recorded(label, thread, time_ns, 0, state.current.serial, attributes))
+    stack.append(RecordedRange(label, thread, time_ns, 0, state.current.serial, attributes))
     if label.phase == "collective":
         count_collective(state, label, attributes)
 
 
-def count_collective(state: State, label: Label, attributes: Attributes) -> None:
+def count_collective(state: JournalState, label: Label, attributes: Attributes) -> None:
     state.collectives += 1
     state.last_collective = str(dict(attributes).get(names.COLLECTIVE_NAME, label.name))
 
 
 def close_range(
-    state: State,
+    state: JournalState,
     label: Label,
     lane: int,
     time_ns: int,
@@ -61,7 +61,7 @@ def close_range(
     file_range(state, found)
 
 
-def _take_innermost(state: State, label: Label, lane: int) -> Recorded | None:
+def _take_innermost(state: JournalState, label: Label, lane: int) -> RecordedRange | None:
     # A generator may be finished by another thread than the one that started it.
     for stack in (state.open_ranges.get(lane, []), *reversed(state.open_ranges.values())):
         for index in reversed(range(len(stack))):
@@ -70,7 +70,7 @@ def _take_innermost(state: State, label: Label, lane: int) -> Recorded | None:
     return None
 
 
-def file_range(state: State, item: Recorded) -> None:
+def file_range(state: JournalState, item: RecordedRange) -> None:
     """A range stays with the step in which it began, unless it outlasts the next one too."""
     period = state.current
     if item.failure is not None and item.label.phase is None:
@@ -89,27 +89,29 @@ def file_range(state: State, item: Recorded) -> None:
         fold_all_but(period, MAX_RANGES // 2, _worth_in_step)
 
 
-def abandon(state: State, stack: list[Recorded]) -> None:
+def abandon(state: JournalState, stack: list[RecordedRange]) -> None:
     """End ranges whose real end will never be known."""
     for item in reversed(stack):
         file_range(state, cut_short(item, state.last_ns))
 
 
-def abandon_all(state: State) -> None:
+def abandon_all(state: JournalState) -> None:
     while state.open_ranges:
         abandon(state, state.open_ranges.popitem()[1])
 
 
-def cut_short(item: Recorded, time_ns: int) -> Recorded:
+def cut_short(item: RecordedRange, time_ns: int) -> RecordedRange:
     return replace(item, end_ns=max(time_ns, item.start_ns), unfinished=True)
 
 
-def still_open(state: State, period: Period) -> list[Recorded]:
+def still_open(state: JournalState, period: Period) -> list[RecordedRange]:
     stacks = state.open_ranges.values()
     return [item for stack in stacks for item in stack if item.period == period.serial]
 
 
-def fold_all_but(period: Period, keep: int, worth: Callable[[Recorded], tuple[bool, int]]) -> None:
+def fold_all_but(
+    period: Period, keep: int, worth: Callable[[RecordedRange], tuple[bool, int]]
+) -> None:
     """Keep the ranges of most worth, and only count the others."""
     if len(period.ranges) > keep:
         period.ranges.sort(key=worth, reverse=True)
@@ -118,6 +120,6 @@ def fold_all_but(period: Period, keep: int, worth: Callable[[Recorded], tuple[bo
         del period.ranges[keep:]
 
 
-def _worth_in_step(item: Recorded) -> tuple[bool, int]:
+def _worth_in_step(item: RecordedRange) -> tuple[bool, int]:
     needed = item.failure is not None or item.label.phase is not None
     return needed, item.end_ns - item.start_ns

@@ -6,8 +6,8 @@ from pathlib import Path
 from otelprof._core.guard import warn
 from otelprof._core.settings import Settings
 from otelprof._otlp.exporter import Exporter
-from otelprof._ship.profiles.arrivals import seat_arrival
 from otelprof._ship.profiles.conversion import Converter, Tally
+from otelprof._ship.profiles.history import place_next_profile
 from otelprof._spool.counts import SpanCounts
 
 
@@ -31,7 +31,7 @@ def send_dropped_file(
     for problem in survey.problems:
         warn(f"{path}: {problem}")
     folder = folder or Path(survey.outlines[0].folder)
-    placements = seat_arrival(survey.outlines, settings, folder, records)
+    placements = place_next_profile(survey.outlines, settings, folder, records)
     counts = SpanCounts(recorded=survey.dropped, dropped=survey.dropped)
     given_up = False
     refusal = None

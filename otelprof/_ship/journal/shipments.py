@@ -4,13 +4,17 @@ from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
-from otelprof._core import attributes as names
+from otelprof._core.identity import resource_of
+from otelprof._core.step_record import StepRecord
 from otelprof._ship.journal import outside, ranges
-from otelprof._ship.journal.measure import device_ns, summarise
-from otelprof._ship.journal.state import Period, State
+from otelprof._ship.journal.measure import record_of
+from otelprof._ship.journal.remarkable import check_pace, may_ship
 from otelprof._spool import folder
-from otelprof._spool.records import WindowClosed
-from otelprof._verdict.summary import StepSummary
+from otelprof._spool.documents import Manifest
+from otelprof._spool.pending import JournalState, Period
+from otelprof._spool.records import Identified, WindowClosed
+from otelprof._traces.placement import Placement
+from otelprof._traces.sharing import share_of_recording
 
 _SECOND = 1_000_000_000
 # A step that has ended waits this long for news of it: callbacks, device times, a range's end.
@@ -19,37 +23,59 @@ _LONGEST_SETTLE_NS = 600 * _SECOND
 _DEVICE_QUIET_NS, _DEVICE_QUIET_STEPS = 10 * _SECOND, 4
 _MAX_SETTLING = 256
 _MAX_RECENT = 128
-_START_UP_STEPS = 3
 # A first step that passes either of these is taken for a job that has no steps.
 _STEPLESS_AFTER_NS = 600 * _SECOND
 _STEPLESS_AFTER_RANGES = 40_000
 _MAX_HELD_RANGES = 200_000
 _RANGES_PER_PERIOD = 10
-_ALWAYS_SHIPPED = ("died", "recovered")
 
 
-class Lot(Struct):
-    """Periods that become one timeline. `key` sets its span ids apart from those of other lots."""
+class Shipment(Struct):
+    """Periods that become one timeline. `key` sets its span ids apart from those of others."""
 
     key: str
     periods: list[Period]
     window: WindowClosed | None = None
+
+    def place(self, manifest: Manifest, identified: Identified) -> Placement:
+        """Where its spans go. This also marks the steps that cannot count on another's root."""
+        who, policy = identified.identity, manifest.policy
+        per_trace = policy.ranks_per_trace if identified.shared else 1
+        _, writes_root = share_of_recording(who, per_trace, policy.profile_ranks)
+        for period in () if writes_root else self.periods:
+            period.alone |= period.unfinished or period.failure is not None
+        scheduled = not any(period.is_own_root for period in self.periods)
+        return Placement(
+            identity=who,
+            profiler=manifest.profiler,
+            nonce=manifest.nonce + self.key.encode(),
+            ranks_per_trace=policy.ranks_per_trace,
+            max_trace_bytes=policy.max_trace_bytes,
+            ranks_in_group=share_of_recording(who, per_trace, policy.profile_ranks, scheduled)[0],
+            writes_root=writes_root,
+            links=manifest.links,
+            resource=resource_of(who, manifest.resource),
+            limits=manifest.limits,
+        )
 
 
 def key_of(period: Period) -> str:
     return f"window {period.window}" if period.window else f"period {period.serial}"
 
 
-class Lots:
+class ShipmentQueue:
     """`on_step` hears of every step that has ended. Its period says whether it ships."""
 
     def __init__(
-        self, state: State, slow_step_ratio: float, on_step: Callable[[Period, StepSummary], None]
+        self,
+        state: JournalState,
+        slow_step_ratio: float,
+        on_step: Callable[[Period, StepRecord], None],
     ) -> None:
         self._state, self._slow_step_ratio, self._on_step = state, slow_step_ratio, on_step
         self._held_ranges = sum(map(_weight, state.held))
 
-    def ready(self, now_ns: int, hurry: bool = False) -> Iterator[Lot]:
+    def ready(self, now_ns: int, hurry: bool = False) -> Iterator[Shipment]:
         """What can ship at this time on the job's clock. With `hurry`, nothing waits for news."""
         state = self._state
         hurry |= state.stopped
@@ -58,7 +84,7 @@ class Lots:
         yield from self._windows()
         self._spill(now_ns)
         if (period := outside.take_due(state, now_ns, hurry)) is not None:
-            yield Lot(key_of(period), [period])
+            yield Shipment(key_of(period), [period])
 
     def _has_settled(self, period: Period, now_ns: int) -> bool:
         state, age_ns = self._state, now_ns - period.closed_ns
@@ -84,7 +110,7 @@ class Lots:
         quiet_ns = now_ns - state.settling[-1].closed_ns
         return quiet_ns < max(_DEVICE_QUIET_NS, _DEVICE_QUIET_STEPS * step_ns)
 
-    def _release(self, period: Period) -> Iterator[Lot]:
+    def _release(self, period: Period) -> Iterator[Shipment]:
         state = self._state
         if period.window == state.abandoned_window:
             period.window = 0
@@ -96,40 +122,27 @@ class Lots:
             self._held_ranges += _weight(period)
             if self._held_ranges > _MAX_HELD_RANGES:
                 state.abandoned_window = period.window
-                yield Lot(key_of(period), self._take_held(period.window))
+                yield Shipment(key_of(period), self._take_held(period.window))
         elif period.number is None:
             if period.ships or period.reason:
                 _pour(period, state.outside)
         elif period.ships or period.unfinished:
-            yield Lot(key_of(period), [period])
+            yield Shipment(key_of(period), [period])
 
     def _judge(self, period: Period, number: int) -> None:
-        """Give a step its reason and its place in the baseline, and settle whether it ships."""
+        """Settle whether a step ships, and hand on its record."""
         state = self._state
         real = not (period.supplement or period.unfinished)
         if real:
-            period.disturbed |= period.ordinal <= _START_UP_STEPS or period.broken
-            judged = period.reason is None and not period.disturbed
-            # A host that runs ahead has short steps, and a long one whenever it waits.
-            on_device = period.awaits_device or device_ns(period) > 0
-            duration_ns = device_ns(period) if on_device else period.end_ns - period.start_ns
-            state.pace.use_clock(on_device)
-            if judged and state.pace.is_slow(duration_ns, self._slow_step_ratio):
-                period.reason = "slow"
-                period.attributes[names.BASELINE] = state.pace.usual_ns
-            if duration_ns:
-                state.pace.add(duration_ns, period.disturbed)
-        if not period.ships and (reason := period.reason):
-            fatal = period.failure is not None and state.stopped
-            admitted = fatal or reason in _ALWAYS_SHIPPED
-            if admitted or state.quota.admit(reason, number, period.ordinal):
-                period.ships = period.alone = True
+            check_pace(state.pace, period, self._slow_step_ratio)
+        if not period.ships and period.reason and may_ship(state, period, number, period.reason):
+            period.ships = period.alone = True
         if real:
-            self._on_step(period, summarise(period, number))
-            state.recent.append(period.shell())
+            self._on_step(period, record_of(period, state.identified.identity.rank))
+            state.recent.append(period.empty_copy())
             del state.recent[:-_MAX_RECENT]
 
-    def _windows(self) -> Iterator[Lot]:
+    def _windows(self) -> Iterator[Shipment]:
         state = self._state
         busy = {period.window for period in (*state.settling, state.current)}
         if state.held and state.held[0].window not in busy:
@@ -142,7 +155,7 @@ class Lots:
             state.closed_windows.remove(closed)
             if closed.window == state.abandoned_window and closed.file:
                 closed.loss = "a window was too long to hold"
-            yield Lot(f"window {closed.window}", self._take_held(closed.window), closed)
+            yield Shipment(f"window {closed.window}", self._take_held(closed.window), closed)
             if state.held:
                 yield from self._windows()
                 return

@@ -5,16 +5,17 @@ The checkpoint stores these, so they are part of the spool's format. A field is 
 default.
 """
 
+from statistics import median
+
 from msgspec import Struct, field
 
 from otelprof._core.model import Attributes, Value
 from otelprof._spool.records import Failure, Identified, Label, Thread, WindowClosed
-from otelprof._verdict.baseline import Pace, Quota
 
 NO_THREAD = Thread(0, 0, "")
 
 
-class Recorded(Struct, array_like=True, gc=False):
+class RecordedRange(Struct, array_like=True, gc=False):
     """A range. Its end is zero while it is open."""
 
     label: Label
@@ -28,7 +29,7 @@ class Recorded(Struct, array_like=True, gc=False):
     unfinished: bool = False
 
 
-class Happening(Struct, array_like=True, gc=False):
+class RecordedEvent(Struct, array_like=True, gc=False):
     name: str
     thread: Thread
     time_ns: int
@@ -46,7 +47,7 @@ class Period(Struct, kw_only=True, omit_defaults=True):
     end_ns: int = field(name="end_ns", default=0)
     clock_offset_ns: int = field(name="clock_offset_ns", default=0)
 
-    # From `Began`. A period also gathers what is recorded just before that.
+    # From the `Began` note. A period also gathers what is recorded just before that.
     begun: bool = field(name="begun", default=False)
     ships: bool = field(name="ships", default=False)
     window: int = field(name="window", default=0)
@@ -56,12 +57,12 @@ class Period(Struct, kw_only=True, omit_defaults=True):
     explicit: bool = field(name="explicit", default=False)
     awaits_device: bool = field(name="awaits_device", default=False)
 
-    ranges: list[Recorded] = field(name="ranges", default_factory=list)
+    ranges: list[RecordedRange] = field(name="ranges", default_factory=list)
     # Ranges that began here and ship elsewhere, so that the window's copies must go.
-    moved: list[Recorded] = field(name="moved", default_factory=list)
-    events: list[Happening] = field(name="events", default_factory=list)
+    moved: list[RecordedRange] = field(name="moved", default_factory=list)
+    events: list[RecordedEvent] = field(name="events", default_factory=list)
     # Events about this step that came at another time.
-    late_events: list[Happening] = field(name="late_events", default_factory=list)
+    late_events: list[RecordedEvent] = field(name="late_events", default_factory=list)
     attributes: dict[str, Value] = field(name="attributes", default_factory=dict)
     sums: dict[str, int | float] = field(name="sums", default_factory=dict)
     events_dropped: int = field(name="events_dropped", default=0)
@@ -88,8 +89,13 @@ class Period(Struct, kw_only=True, omit_defaults=True):
     closed_ns: int = field(name="closed_ns", default=0)
     ordinal: int = field(name="ordinal", default=0)
 
-    def shell(self) -> "Period":
-        """The same step with nothing in it."""
+    @property
+    def is_own_root(self) -> bool:
+        """No other rank is known to ship the step, so it gets no `step` span."""
+        return self.alone or self.captured or self.supplement
+
+    def empty_copy(self) -> "Period":
+        """The same step with nothing in it, as a supplement."""
         return Period(
             number=self.number,
             lap=self.lap,
@@ -103,11 +109,33 @@ class Period(Struct, kw_only=True, omit_defaults=True):
         )
 
 
-class State(Struct, kw_only=True):
+class Pace(Struct):
+    """The lengths of a rank's latest steps."""
+
+    # Of undisturbed steps. Slow ones count too, so that a lasting change becomes usual.
+    durations_ns: list[int] = field(name="durations_ns", default_factory=list)
+    # Of any step: the best guess until there are others.
+    latest_ns: int = field(name="latest_ns", default=0)
+    on_device: bool = field(name="on_device", default=False)
+
+    @property
+    def usual_ns(self) -> int:
+        return int(median(self.durations_ns)) if self.durations_ns else self.latest_ns
+
+
+class Quota(Struct):
+    """How many steps asked to ship outside the schedule in a block of step numbers, by reason."""
+
+    block: int = field(name="block", default=-1)
+    first_ordinal: int = field(name="first_ordinal", default=0)
+    used: dict[str, int] = field(name="used", default_factory=dict)
+
+
+class JournalState(Struct, kw_only=True):
     identified: Identified = field(name="identified")
     labels: dict[int, Label] = field(name="labels", default_factory=dict)
     threads: dict[int, Thread] = field(name="threads", default_factory=dict)
-    open_ranges: dict[int, list[Recorded]] = field(name="open_ranges", default_factory=dict)
+    open_ranges: dict[int, list[RecordedRange]] = field(name="open_ranges", default_factory=dict)
     last_ns: int = field(name="last_ns", default=0)
     serial: int = field(name="serial", default=0)
     steps_ended: int = field(name="steps_ended", default=0)
@@ -121,10 +149,10 @@ class State(Struct, kw_only=True):
     # A window that grew too large to hold.
     abandoned_window: int = field(name="abandoned_window", default=0)
     outside: Period = field(name="outside", default_factory=Period)
-    # How much of its burst the outside work had used, and when. See `outside.py`.
+    # How much of its burst the outside work had used, and when.
     outside_used: float = field(name="outside_used", default=0.0)
     outside_used_at_ns: int = field(name="outside_used_at_ns", default=0)
-    # Shells of the steps that have left, for events that come later still.
+    # Empty copies of the steps that have left, for events that come later still.
     recent: list[Period] = field(name="recent", default_factory=list)
     # How many steps later a step's events have been seen to come.
     lateness: int = field(name="lateness", default=0)

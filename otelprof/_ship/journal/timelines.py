@@ -6,7 +6,7 @@ from otelprof._core import attributes as names
 from otelprof._core.model import Attributes, Detail, Lane, Mark, Site, Slice, Step, Timeline, Value
 from otelprof._core.secrets import mask_passwords
 from otelprof._ship.journal.measure import phase_times
-from otelprof._ship.journal.state import Happening, Period, Recorded
+from otelprof._spool.pending import Period, RecordedEvent, RecordedRange
 from otelprof._spool.records import Failure, Label, Thread
 
 _MAX_CACHED = 10_000
@@ -25,7 +25,7 @@ def _failed(failure: Failure, time_ns: int, lane: Lane) -> tuple[Mark, str]:
     return Mark("exception", time_ns, lane, attributes), status
 
 
-def worth_drawing(period: Period) -> list[Recorded]:
+def ranges_to_ship(period: Period) -> list[RecordedRange]:
     """The user's ranges, and the phases that say something beside those."""
     phases = {item.label.phase for item in period.ranges if item.label.kind == "other"}
     named = [item for item in period.ranges if item.label.phase is None]
@@ -35,7 +35,7 @@ def worth_drawing(period: Period) -> list[Recorded]:
         if phase is not None
     }
 
-    def adds_something(item: Recorded) -> bool:
+    def adds_something(item: RecordedRange) -> bool:
         if item.label.kind == "gc":
             return item.end_ns - item.start_ns >= _LEAST_GC_NS
         if item.unfinished or item.attributes or item.label.kind != "other":
@@ -61,7 +61,7 @@ def losses_of(periods: Iterable[Period]) -> dict[str, Value]:
     return {name: count for name, count in losses.items() if count}
 
 
-class Drawing:
+class TimelineBuilder:
     """Keeps its lanes and sites from step to step, because the encoder's caches go by them."""
 
     def __init__(self) -> None:
@@ -86,7 +86,7 @@ class Drawing:
             self._lanes.clear()
             self._sites.clear()
 
-    def slice(self, item: Recorded, offset_ns: int, lane: Lane) -> Slice:
+    def slice(self, item: RecordedRange, offset_ns: int, lane: Lane) -> Slice:
         label = item.label
         site = self._sites.get((label, lane))
         if site is None:
@@ -97,7 +97,7 @@ class Drawing:
         end_ns = item.end_ns + offset_ns
         return Slice(site, item.start_ns + offset_ns, end_ns, 0, 0, self.detail(item, end_ns, lane))
 
-    def detail(self, item: Recorded, end_ns: int, lane: Lane) -> Detail | None:
+    def detail(self, item: RecordedRange, end_ns: int, lane: Lane) -> Detail | None:
         attributes: Attributes = item.attributes
         if item.unfinished:
             attributes += ((names.UNFINISHED, True),)
@@ -108,7 +108,7 @@ class Drawing:
             return Detail(attributes, (), "the rank makes no progress")
         return Detail(attributes) if attributes else None
 
-    def mark(self, event: Happening, offset_ns: int, lane: Lane | None = None) -> Mark:
+    def mark(self, event: RecordedEvent, offset_ns: int, lane: Lane | None = None) -> Mark:
         lane = lane or self.lane(event.thread)
         return Mark(event.name or "(unnamed)", event.time_ns + offset_ns, lane, event.attributes)
 
@@ -134,8 +134,8 @@ class Drawing:
             mark, status = _failed(period.failure, end_ns, lane)
             marks.append(mark)
         detail = Detail(tuple(attributes.items()), tuple(marks), status)
-        alone = period.alone or period.captured or period.supplement
-        return Step(number, period.start_ns + offset_ns, end_ns, lane, period.lap, detail, alone)
+        start_ns, alone = period.start_ns + offset_ns, period.is_own_root
+        return Step(number, start_ns, end_ns, lane, period.lap, detail, alone)
 
     def timeline(self, periods: list[Period]) -> Timeline:
         timeline = Timeline()
@@ -146,7 +146,7 @@ class Drawing:
                 timeline.steps.append(self.step(period, period.number, offset_ns))
             elif len(periods) == 1:
                 timeline.attributes = tuple(losses_of(periods).items())
-            for item in worth_drawing(period):
+            for item in ranges_to_ship(period):
                 drawn = self.slice(item, offset_ns, self.lane(item.thread))
                 timeline.slices.append(keep_in(period, drawn, offset_ns))
             for event in period.events:

@@ -6,10 +6,10 @@ import msgspec
 from msgspec import Struct, field
 
 from otelprof._core.guard import warn
-from otelprof._metrics.totals import Totals
-from otelprof._ship.journal.state import State
 from otelprof._spool import folder
 from otelprof._spool.documents import Manifest
+from otelprof._spool.metric_totals import Totals
+from otelprof._spool.pending import JournalState
 from otelprof._spool.reader import Position
 from otelprof._spool.records import Identified
 from otelprof._spool.reserved import ReservedFile
@@ -20,7 +20,7 @@ _MAX_LOSSES = 5
 class Checkpoint(Struct, kw_only=True):
     # The manifest's, because a deleted spool is made again at the same path.
     nonce: bytes = field(name="nonce")
-    state: State = field(name="state")
+    state: JournalState = field(name="state")
     position: Position = field(name="position", default_factory=Position)
     # Requests from this number on were made after the checkpoint, and will be made again.
     next_request: int = field(name="next_request", default=0)
@@ -49,7 +49,8 @@ class Checkpoint(Struct, kw_only=True):
 def load_checkpoint(spool: Path, manifest: Manifest) -> tuple[Checkpoint, bool]:
     """The checkpoint, and whether it is known which of the stored requests it covers."""
     fresh = Checkpoint(
-        nonce=manifest.nonce, state=State(identified=Identified(manifest.identity, shared=True))
+        nonce=manifest.nonce,
+        state=JournalState(identified=Identified(manifest.identity, shared=True)),
     )
     file = ReservedFile(spool / folder.CHECKPOINT)
     file.allocate()

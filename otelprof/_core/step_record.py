@@ -1,0 +1,101 @@
+"""The step record: the one summary of a rank's step, which the verdict and the metrics read."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from otelprof._core import attributes as names
+from otelprof._core.model import Value
+
+# A step's lap and number. It is the same on all ranks, and sorts in the order that steps ran.
+StepKey = tuple[int, int]
+
+# Keys of `phases_ns` that are not phases.
+OTHER = "other"
+OPERATORS = "operators"
+BETWEEN = "between_steps"
+
+
+class StepRecord(Struct, kw_only=True):
+    rank: int = 0
+    # None for a profile that marks no steps, which is measured as a whole.
+    number: int | None
+    lap: int = 0
+    start_ns: int = 0
+    # This and the phases are on the device's clock where that is known.
+    duration_ns: int
+    # Where the time went, with no overlap. A record that is made from spans also has the user's
+    # other ranges here, by name.
+    phases_ns: dict[str, int] = {}
+    # Total time in each of the user's top-level ranges. Only the journal gives it.
+    ranges_ns: dict[str, int] = {}
+    samples: int = 0
+    tokens: int = 0
+    batch_elements: int = 0
+    # Any measure of the batch that ranks can be compared by. Zero if unknown.
+    input_size: int = 0
+    compilations: int = 0
+    # How long otelprof held the job before the step.
+    paused_ns: int = 0
+    # A framework's profiler recorded operators, which slows a step down.
+    profiled: bool = False
+    # Start-up or a window lengthened the step, so it is no evidence of a fault.
+    disturbed: bool = False
+    # Its `otelprof.reason`, and for a slow step, the usual length.
+    reason: str | None = None
+    baseline_ns: int = 0
+    error: str | None = None
+    # The innermost range that raised, or was open at a death.
+    ended_in: str | None = None
+    # Device totals by name, such as `busy_ns`.
+    device: dict[str, int] = {}
+    trace_id: str | None = None
+
+    @property
+    def key(self) -> StepKey:
+        return self.lap, -1 if self.number is None else self.number
+
+    @property
+    def total_ns(self) -> int:
+        """The duration, and any device work or gap between steps that lies outside it."""
+        return sum(self.phases_ns.values())
+
+    def read_attributes(self, stated: Mapping[str, Value]) -> None:
+        """Take in what the job said of the step, as the attributes of a `rank` span."""
+        counts = {key: n if isinstance(n, int) and n > 0 else 0 for key, n in stated.items()}
+        self.duration_ns = counts.get(names.STEP_DEVICE_DURATION) or self.duration_ns
+        self.samples, self.tokens = counts.get(names.SAMPLES, 0), counts.get(names.TOKENS, 0)
+        self.batch_elements = counts.get(names.BATCH_ELEMENTS, 0)
+        self.input_size = self.batch_elements or self.tokens
+        self.compilations = counts.get(names.COMPILATIONS, 0)
+        self.paused_ns = counts.get(names.PAUSED, self.paused_ns)
+        self.baseline_ns = counts.get(names.BASELINE, 0)
+        self.phases_ns |= {phase: counts[key] for phase, key in _PHASE_KEYS if key in counts}
+
+
+# The device's time comes last, and so replaces the host's.
+_PHASE_KEYS = [
+    (phase, key.format(phase))
+    for phase in names.PHASES
+    for key in (names.PHASE_DURATION, names.PHASE_DEVICE_DURATION)
+]
+
+
+class Stall(Struct, kw_only=True):
+    """A rank's report that it made no progress in a step."""
+
+    rank: int
+    step: int | None
+    waited_ns: int = 0
+    open_ranges: tuple[str, ...] = ()
+    last_collective: str | None = None
+    collectives: int | None = None
+    phase: str | None = None
+    stacks: str = ""
+    # `stalled` until the rank has `recovered` or `died`.
+    outcome: str = "stalled"
+    trace_id: str | None = None
+
+    @property
+    def in_collective(self) -> bool:
+        return self.phase == "collective"
