@@ -152,11 +152,11 @@ def measure(ranks: int = 1024) -> list[Result]:
         ]
         gateway = enter(backends.gateway(folder / "gateway", samplers, prometheus.otlp_endpoint))
         sidecar = backends.sidecar(folder / "sidecar", gateway.grpc_endpoint, gateway.http_endpoint)
-        exporter = enter(closing(replay.exporter_to(enter(sidecar).grpc_endpoint)))
+        delivery = enter(closing(replay.delivery_to(enter(sidecar).grpc_endpoint)))
 
         sent = accounted = 0
         for rank in range(ranks):
-            (fragment,) = replay.send(timeline, replay.place(RUN_ID, rank, ranks), exporter)
+            (fragment,) = replay.send(timeline, replay.place(RUN_ID, rank, ranks), delivery)
             sent += fragment.span_count
             accounted += fragment.span_count + fragment.folded_count
         backends.eventually(backend.spans, lambda spans: spans >= sent, PATIENCE_S)

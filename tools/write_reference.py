@@ -71,10 +71,12 @@ def _settings_page() -> str:
         for name, item in DEFINITIONS.items()
     ]
     opening = (
-        "Each is a keyword of every profiler, a flag of `otelprof run` (`--run-id`; headers have\n"
-        "none) and a variable (`OTELPROF_RUN_ID`). The argument or flag wins, then the variable.\n"
-        "A bad value raises when the profiler is made. The standard `OTEL_*` variables are in\n"
-        "[Delivery](delivery.md); `OTEL_RESOURCE_ATTRIBUTES` and `OTEL_*_LIMIT` hold too."
+        "Each is a keyword of every profiler and a variable (`OTELPROF_RUN_ID`). All but\n"
+        "`headers` and `max_window_steps` are flags of `otelprof run` (`--run-id`). The argument\n"
+        "or flag wins, then the variable. A bad value raises when the profiler is made.\n\n"
+        "The standard `OTEL_*` variables are in [Delivery](delivery.md), and\n"
+        "`OTEL_RESOURCE_ATTRIBUTES` and `OTEL_*_LIMIT` hold too. A bad value in one of those only\n"
+        "warns, and is ignored."
     )
     return _page(
         "Settings", "_core/settings.py", opening, [("Setting", "Default", "Meaning"), *rows]

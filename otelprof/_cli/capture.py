@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from otelprof._cli.send.output import plain
+from otelprof._cli.terminal import plain
 from otelprof._core.errors import InputError, UsageError
 from otelprof._core.settings import parse_ranks, resolve_settings
 from otelprof._spool import folder

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 import click
 
-from otelprof._core.settings import DEFINITIONS, is_switch, variable_of
+from otelprof._core.destination import resolve_destination
+from otelprof._core.settings import DEFINITIONS, Settings, is_switch, resolve_settings, variable_of
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -42,3 +43,20 @@ def is_same_file(one: str, other: str | os.PathLike[str]) -> bool:
 def given(flags: Mapping[str, object]) -> dict[str, object]:
     """The flags that were passed, ready for `resolve_settings`."""
     return {name: value for name, value in flags.items() if value is not None}
+
+
+def delivery_settings(flags: Mapping[str, object]) -> Settings:
+    """`--endpoint` asks for OTLP, whatever exporter a variable names."""
+    chosen = given(flags)
+    if "endpoint" in chosen:
+        chosen.setdefault("exporter", "otlp")
+    return resolve_settings(chosen)
+
+
+def why_discarded(settings: Settings) -> str | None:
+    """`send` and `watch` remove a spool afterwards, so its spans have to go somewhere."""
+    destination = resolve_destination(settings)
+    if destination.exporter != "none":
+        return None
+    source = "--exporter or OTELPROF_EXPORTER" if settings.exporter else "OTEL_TRACES_EXPORTER"
+    return f"{source} is none. Say where spans go with --endpoint URL or --exporter otlp"

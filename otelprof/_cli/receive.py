@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from otelprof._cli.terminal import counted
 from otelprof._core.destination.endpoint import GRPC_PORT, HTTP_PORT
 from otelprof._core.errors import UsageError
 from otelprof._otlp.decode import count_spans
@@ -76,10 +77,6 @@ class _Files:
             raise
 
 
-def _counted(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"
-
-
 @click.command("receive")
 @click.option(
     "--out",
@@ -116,7 +113,7 @@ def command(out: str, metrics_out: str | None, grpc_port: int, http_port: int) -
             # A signal that lands on another thread does not end a wait with no timeout.
             while not stop.wait(0.25) and not files.unread:
                 if counts_aloud:
-                    click.echo(f"{_counted(files.spans, 'span')}\r", nl=False)
+                    click.echo(f"{counted(files.spans, 'span')}\r", nl=False)
     except UsageError:
         files.remove_new()
         raise
@@ -124,8 +121,8 @@ def command(out: str, metrics_out: str | None, grpc_port: int, http_port: int) -
         files.close()
         for number, handler in previous.items():
             signal.signal(number, handler)
-    click.echo(f"Wrote {_counted(files.spans, 'span')} to {out}", err=to_stderr)
+    click.echo(f"Wrote {counted(files.spans, 'span')} to {out}", err=to_stderr)
     if files.metrics:
-        exports = _counted(files.exports, "metric export")
+        exports = counted(files.exports, "metric export")
         click.echo(f"Wrote {exports} to {files.metrics.name}", err=to_stderr)
     return 1 if files.failure else 0

@@ -10,7 +10,7 @@ import click
 import msgspec
 
 from otelprof._cli.options import is_same_file
-from otelprof._cli.send.output import Terminal
+from otelprof._cli.terminal import Terminal
 from otelprof._core.errors import InputError, UsageError
 from otelprof._core.settings import parse_ranks
 from otelprof._read.discover import holds_profile

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import click
 
-from otelprof._cli.delivery_flags import delivery_settings, why_discarded
-from otelprof._cli.options import DELIVERY, setting_options
+from otelprof._cli.options import DELIVERY, delivery_settings, setting_options, why_discarded
 from otelprof._core.errors import UsageError
 from otelprof._core.guard import log
 from otelprof._ship.health import PATH, serve_health

@@ -42,6 +42,8 @@ class MetricsExporter:
         self._due = math.inf
         self._closing = False
         self._thread: threading.Thread | None = None
+        # Why the receiver refused our credentials, until it accepts an export.
+        self.denial: str | None = None
         # Only the thread uses these.
         self._transport: Transport | None = None
         # An answer that stands for every export until that time.
@@ -178,13 +180,15 @@ class MetricsExporter:
         outcome = self._transport.send(Request(b"".join(bodies), len(bodies)))
         endpoint = self._destination.endpoint
         if isinstance(outcome, Accepted) and not outcome.rejected:
-            self._failing, self._was_accepted = False, True
+            self._failing, self._was_accepted, self.denial = False, True, None
         elif isinstance(outcome, Refused) and outcome.unsupported:
             self._standing = outcome, time.monotonic() + _UNSUPPORTED_PAUSE_S
             if not self._said_unsupported:
                 self._said_unsupported = True
                 log.info("otelprof: %s takes no metrics, so only spans are sent", endpoint)
         else:
+            if isinstance(outcome, Refused) and outcome.unauthorized:
+                self.denial = outcome.problem
             if isinstance(outcome, Retry):
                 pause_s = min(outcome.after_s, _UNSUPPORTED_PAUSE_S)
                 self._standing = outcome, time.monotonic() + pause_s

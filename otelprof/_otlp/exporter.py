@@ -1,8 +1,7 @@
-"""Get a request to its receiver by OTLP's rules, and account for every span in it."""
+"""Gets one request to its receiver by OTLP's rules: backoff, throttling and splitting."""
 
 import contextlib
 import math
-import os
 import random
 from collections.abc import Callable
 
@@ -11,7 +10,7 @@ from google.protobuf.message import DecodeError
 from otelprof._core.destination import Destination
 from otelprof._core.limits import unset_bad_limits
 from otelprof._core.request import ExportResult, Request
-from otelprof._otlp import split
+from otelprof._otlp import shrink
 from otelprof._otlp.transports.outcome import Accepted, Outcome, Refused, Retry, Transport
 
 FIRST_DELAY_S = 0.1
@@ -58,14 +57,12 @@ class Exporter:
         # Our own generator: a seeded global one would make all ranks retry together.
         self._random = random.Random()
 
-    def deliver(
-        self, request: Request, keep_trying: Callable[[str, float], bool], *, cautious: bool = False
-    ) -> ExportResult:
+    def deliver(self, request: Request, keep_trying: Callable[[str, float], bool]) -> ExportResult:
         """Send until every span is accepted or refused, or `keep_trying` returns False.
 
         `keep_trying(problem, delay_s)` is called after a retryable failure, and does the waiting.
         A refusal of the credentials or of the path is no verdict on the spans, so it is retried
-        too, slowly. If `cautious`, it leaves them unsent at once.
+        too, slowly.
         """
         waiting = [request]  # A stack: parents stay ahead of their children.
         sent = rejected = lone_refusals = 0
@@ -77,8 +74,9 @@ class Exporter:
                 waiting += smaller
                 continue
             outcome = self._send(piece)
-            self.denied = isinstance(outcome, Refused) and _blames_the_settings(outcome)
-            if self.denied and isinstance(outcome, Refused):
+            self.denied = False
+            if isinstance(outcome, Refused) and (outcome.unauthorized or outcome.unsupported):
+                self.denied = True
                 # Someone has to mend this, and quick retries can get an account locked.
                 outcome, self._delay_s = Retry(outcome.problem), MAX_DELAY_S
             if isinstance(outcome, Retry):
@@ -87,9 +85,9 @@ class Exporter:
                     # On a slow link, the same request would never get through.
                     self._limit.refused(len(piece.body))
                 delay_s = self._next_delay_s(outcome.after_s)
-                if not (cautious and self.denied) and keep_trying(outcome.problem, delay_s):
+                if keep_trying(outcome.problem, delay_s):
                     continue
-                return ExportResult(sent, rejected, split.join(waiting[::-1]), outcome.problem)
+                return ExportResult(sent, rejected, shrink.join(waiting[::-1]), outcome.problem)
             self._delay_s = FIRST_DELAY_S
             if isinstance(outcome, Accepted):
                 self._limit.accepted()
@@ -137,33 +135,35 @@ class Exporter:
         return max(backoff_s, min(throttle_s * self._random.uniform(1, 1.2), MAX_THROTTLE_S))
 
 
-def _blames_the_settings(refusal: Refused) -> bool:
-    return refusal.unauthorized or refusal.unsupported
-
-
 def _halves(request: Request) -> list[Request]:
     """Second half first, for the stack. Empty if the request cannot be split."""
     with contextlib.suppress(DecodeError):
         if request.spans > 1:
-            return list(reversed(split.halve(request)))
+            return list(reversed(shrink.halve(request)))
     return []
 
 
 def _stripped(request: Request) -> Request | None:
     """A lone span without its bulk, so that its children keep their parent."""
     with contextlib.suppress(DecodeError):
-        stripped = split.strip(request)
+        stripped = shrink.strip(request)
         if len(stripped.body) < len(request.body):
             return stripped
     return None
 
 
+class _Discard:
+    def send(self, request: Request) -> Outcome:
+        return Accepted()
+
+    def close(self) -> None:
+        return None
+
+
 def open_transport(destination: Destination) -> Transport:
     """Connects at the first request. Imports only what it uses: grpc is slow to load."""
     if destination.exporter == "none":
-        from otelprof._otlp.transports.discard import DiscardTransport
-
-        return DiscardTransport()
+        return _Discard()
     if destination.exporter != "otlp":
         unset_bad_limits()
         from otelprof._otlp.transports.sdk_exporter import SdkTransport
@@ -181,10 +181,3 @@ def open_transport(destination: Destination) -> Transport:
 def open_exporter(destination: Destination) -> Exporter:
     takes_bytes = destination.exporter in ("otlp", "none")
     return Exporter(open_transport(destination), math.inf if takes_bytes else _SDK_BATCH)
-
-
-def open_file_exporter(path: str | os.PathLike[str]) -> Exporter:
-    """Replace `path` (`-` is standard output) with OTLP JSON lines. Raises UsageError."""
-    from otelprof._otlp.transports.json_file import FileTransport
-
-    return Exporter(FileTransport(path))

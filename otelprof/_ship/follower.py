@@ -5,12 +5,14 @@ import math
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from otelprof._core.identity import Identity
 from otelprof._core.step_record import StepRecord
 from otelprof._metrics.export import MetricsExporter
-from otelprof._otlp.thinning import thin
+from otelprof._otlp.redact import redact
+from otelprof._otlp.shrink import thin
 from otelprof._ship.journal.assembler import Assembler, last_step
 from otelprof._ship.journal.shipments import ShipmentQueue
 from otelprof._ship.packing import Packer
@@ -65,7 +67,8 @@ class Follower:
         checkpoint, state = self._checkpoint, self._checkpoint.state
         self._state = state
         covered = checkpoint.next_request if trusted else None
-        self.outbox = Outbox(spool, manifest.nonce, covered, thin)
+        clean = partial(redact, record_values=manifest.policy.record_values)
+        self.outbox = Outbox(spool, manifest.nonce, covered, thin, clean)
         self.job_alive = locks.is_held(spool / folder.JOB_LOCK)
         if self.job_alive and hub is not None and not hub.enabled:
             checkpoint.no_metrics = True

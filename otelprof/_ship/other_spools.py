@@ -3,7 +3,6 @@
 import contextlib
 import threading
 import time
-from contextlib import closing
 from pathlib import Path
 
 from otelprof._core.destination import resolve_destination
@@ -11,10 +10,9 @@ from otelprof._core.errors import InputError
 from otelprof._core.guard import warn_once
 from otelprof._core.settings import Settings
 from otelprof._metrics.export import MetricsExporter
-from otelprof._otlp.delivery import Patience
-from otelprof._otlp.exporter import open_exporter
+from otelprof._otlp.delivery import Delivery
 from otelprof._ship.cleanup import Cleanup
-from otelprof._ship.drain import deliver_spool
+from otelprof._ship.drain import drain_spool
 from otelprof._ship.follower import Follower, claim
 from otelprof._ship.same_run import RunMatcher
 from otelprof._spool import folder, locks
@@ -25,7 +23,7 @@ from otelprof._spool.survey import spools_in
 _ROUND_EVERY_S = 5.0
 _LAST_ROUNDS_EVERY_S = 0.5
 # A spool is let go soon when delivery fails, so that `otelprof send` can have it.
-_PATIENCE_S = 2.0
+_RETRY_TIMEOUT_S = 2.0
 # An earlier attempt's own shipper may be about to give up.
 _WAIT_FOR_OTHERS_S = 15.0
 _LONGEST_HOLD_S = 30.0
@@ -109,22 +107,24 @@ class OtherSpools:
 
     def _deliver_earlier(self) -> bool:
         hub = MetricsExporter(resolve_destination(self._settings, "metrics"), periodic=False)
-        patience = Patience(_PATIENCE_S, lambda _: None)
+        delivery = Delivery(self._destination, lambda _: None, _RETRY_TIMEOUT_S)
         try:
-            with closing(open_exporter(self._destination)) as exporter:
-                for spool in list(self._earlier):
-                    if (follower := self._claim(spool, hub)) is None:
-                        continue
-                    result = deliver_spool(
-                        follower, exporter, patience, lambda _: patience.progressed()
-                    )
-                    self._tell(spool, result.counts, result.refusal)
-                    if result.counts.spooled:
-                        return False
-                    self._earlier.remove(spool)
-                    if result.refusal:
-                        self._given_up.add(spool)
+            for spool in list(self._earlier):
+                if (follower := self._claim(spool, hub)) is None:
+                    continue
+                counts = delivery.counts = SpanCounts()
+                delivery.refusals.clear()
+                drain_spool(follower, delivery)
+                if counts.sent or counts.rejected or counts.dropped:
+                    said = f"an earlier attempt of this run left {spool}; {counts.summary()}"
+                    self.say(": ".join([said, *list(delivery.refusals)[-1:]]))
+                if delivery.gave_up:
+                    return False
+                self._earlier.remove(spool)
+                if counts.rejected:
+                    self._given_up.add(spool)
         finally:
+            delivery.close()
             hub.close(0)
         return True
 
@@ -135,11 +135,6 @@ class OtherSpools:
         except (InputError, OSError):
             self._given_up.add(spool)
             return None
-
-    def _tell(self, spool: Path, counts: SpanCounts, refusal: str | None) -> None:
-        if counts.sent or counts.rejected or counts.dropped:
-            because = f": {refusal}" if refusal else ""
-            self.say(f"an earlier attempt of this run left {spool}; {counts.summary()}{because}")
 
 
 def _job_runs(spool: Path) -> bool:

@@ -65,7 +65,7 @@ def _ship(spool: Path, settings: Settings, terminated: threading.Event) -> None:
             follower.hurry()
         if (follower.exhausted or follower.backed_up) and not follower.job_alive:
             ended_at = ended_at or time.monotonic()
-            if shipper.followers and _hopeless(follower, shipper, ended_at):
+            if shipper.followers and _should_give_up(follower, shipper, ended_at):
                 break
         time.sleep(_ENDING_POLL_S if follower.exhausted else POLL_S)
     delivered = follower.exhausted and not shipper.followers
@@ -74,7 +74,7 @@ def _ship(spool: Path, settings: Settings, terminated: threading.Event) -> None:
         others.finish()
 
 
-def _hopeless(follower: Follower, shipper: Shipper, ended_at: float) -> bool:
+def _should_give_up(follower: Follower, shipper: Shipper, ended_at: float) -> bool:
     """A job that left in order has told the user how to send the rest. A dead one has not."""
     longest_s = _OUTLIVE_S - 2 * _CLOSE_S
     if not len(follower.outbox):
@@ -82,8 +82,8 @@ def _hopeless(follower: Follower, shipper: Shipper, ended_at: float) -> bool:
         return bool(shipper.held_up(follower.spool, longest_s if follower.job_died else patience_s))
     if follower.job_died:
         return time.monotonic() - ended_at > longest_s
-    idle_s = time.monotonic() - max(shipper.sender.progressed_at, ended_at)
-    return shipper.sender.failure is not None or idle_s > _NO_PROGRESS_S
+    idle_s = time.monotonic() - max(shipper.sender.delivery.progressed_at, ended_at)
+    return shipper.sender.delivery.failure is not None or idle_s > _NO_PROGRESS_S
 
 
 def _guard_life(spool: Path) -> None:

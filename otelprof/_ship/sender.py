@@ -2,19 +2,15 @@
 
 import threading
 import time
-from functools import partial
-from weakref import WeakKeyDictionary, WeakSet
+from contextlib import closing
 
 from otelprof._core.destination import Destination
 from otelprof._core.guard import warn, warn_once
 from otelprof._core.limits import unset_bad_limits
-from otelprof._otlp.exporter import Exporter, open_exporter
-from otelprof._spool.notices import post_notice
+from otelprof._otlp.delivery import Delivery
 from otelprof._spool.outbox import Outbox
 
 _SILENT_AFTER_S = 2.0
-# A receiver that denies only some requests must not fill the job's log.
-_TELL_EVERY_S = 300.0
 
 
 class Sender:
@@ -22,24 +18,24 @@ class Sender:
         unset_bad_limits()  # Before any thread of a shipper loads the SDK, for spans or metrics.
         self._destination = destination
         self.outboxes: list[Outbox] = []
-        # Why the latest attempt failed, until one succeeds.
-        self.failure: str | None = None
-        self.progressed_at = time.monotonic()
         self._asked_at: float | None = None
-        # When each job was last told of a denial, and those that have not heard of its end.
-        self._told_at: WeakKeyDictionary[Outbox, float] = WeakKeyDictionary()
-        self._told: WeakSet[Outbox] = WeakSet()
         self._wake, self._closing = threading.Event(), threading.Event()
+        self.delivery = Delivery(
+            destination,
+            warn,
+            stop=self._closing,
+            on_outage=lambda problem: warn(f"spans wait in the spool: {problem}"),
+        )
         self._thread = threading.Thread(target=self._run, name="otelprof-send", daemon=True)
         self._thread.start()
 
     @property
     def problem(self) -> str | None:
-        asked_at = self._asked_at
-        if self.failure is None and asked_at and time.monotonic() - asked_at > _SILENT_AFTER_S:
+        asked_at, failure = self._asked_at, self.delivery.failure
+        if failure is None and asked_at and time.monotonic() - asked_at > _SILENT_AFTER_S:
             otlp = self._destination.exporter == "otlp"
             return f"{self._destination.endpoint if otlp else 'the exporter'} has not answered"
-        return self.failure
+        return failure
 
     @property
     def alive(self) -> bool:
@@ -55,50 +51,21 @@ class Sender:
         self._thread.join(timeout_s)
 
     def _run(self) -> None:
-        exporter = open_exporter(self._destination)
-        while not self._closing.is_set():
-            self._wake.clear()
-            # One request each in turn, so that no rank's window holds up another's hang.
-            if not sum(self._send_one(exporter, outbox) for outbox in list(self.outboxes)):
-                self._wake.wait()
-        exporter.close()
+        # Opened now, so that a job that ends soon does not wait for the libraries to load.
+        with closing(self.delivery.exporter):
+            while not self._closing.is_set():
+                self._wake.clear()
+                # One request each in turn, so that no rank's window holds up another's hang.
+                if not sum(map(self._send_one, list(self.outboxes))):
+                    self._wake.wait()
 
-    def _send_one(self, exporter: Exporter, outbox: Outbox) -> bool:
+    def _send_one(self, outbox: Outbox) -> bool:
         if self._closing.is_set() or (request := outbox.take()) is None:
             return False
         self._asked_at = time.monotonic()
-        receipt = exporter.deliver(request, partial(self._keep_trying, exporter))
+        result = self.delivery.send(request)
         self._asked_at = None
-        outbox.settle(receipt)
-        if receipt.unsent is None:
-            if self.failure is not None:
-                warn("delivery works again")
-                self._tell_of_recovery()
-            self.failure, self.progressed_at = None, time.monotonic()
-            if receipt.problem:
-                warn_once("refused" if receipt.rejected else "receiver", receipt.problem)
+        outbox.settle(result)
+        if result.rejected and result.problem:
+            warn_once("refused", result.problem)
         return True
-
-    def _keep_trying(self, exporter: Exporter, problem: str, delay_s: float) -> bool:
-        if self.failure is None:
-            warn(f"spans wait in the spool: {problem}")
-        self.failure = problem
-        if exporter.denied:
-            self._tell_of_denial(problem)
-        return not self._closing.wait(delay_s)
-
-    def _tell_of_denial(self, problem: str) -> None:
-        """An outage passes by itself, but this needs someone, so each job says it in its log."""
-        now = time.monotonic()
-        for outbox in list(self.outboxes):
-            recent = outbox in self._told_at and now - self._told_at[outbox] < _TELL_EVERY_S
-            if outbox not in self._told and not recent:
-                self._told.add(outbox)
-                self._told_at[outbox] = now
-                post_notice(outbox._spool, f"spans wait in the spool and are retried: {problem}")
-
-    def _tell_of_recovery(self) -> None:
-        for outbox in list(self.outboxes):
-            if outbox in self._told:
-                post_notice(outbox._spool, "delivery works again")
-        self._told.clear()

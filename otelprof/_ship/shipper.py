@@ -1,5 +1,6 @@
-"""Keeps followers, their sender and their metrics going. A job's shipper has one follower."""
+"""Ships any number of spools at once: one for a job's own shipper, all of a folder for `watch`."""
 
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,12 +10,31 @@ from otelprof._core.settings import Settings
 from otelprof._metrics.export import MetricsExporter
 from otelprof._ship.follower import Follower, claim
 from otelprof._ship.sender import Sender
+from otelprof._spool.notices import post_notice
 
 POLL_S = 0.1
 _REPORT_EVERY_S = 1.0
 # A job that is leaving waits for the status, and quotes it.
 _REPORT_AT_END_EVERY_S = 0.1
 _RETRY_METRICS_S = 0.5
+# A receiver that denies only some requests must not fill the job's log.
+_TELL_EVERY_S = 300.0
+
+
+class _DenialNotice:
+    """An outage passes by itself, but refused credentials need someone, so the job logs them."""
+
+    def __init__(self, spool: Path, began: str, ended: str) -> None:
+        self._spool, self._began, self._ended = spool, began, ended
+        self._open, self._told_at = False, -math.inf
+
+    def update(self, denial: str | None) -> None:
+        if denial and not self._open and time.monotonic() - self._told_at > _TELL_EVERY_S:
+            self._open, self._told_at = True, time.monotonic()
+            post_notice(self._spool, f"{self._began}: {denial}")
+        elif self._open and not denial:
+            self._open = False
+            post_notice(self._spool, self._ended)
 
 
 class _Followed:
@@ -25,6 +45,12 @@ class _Followed:
         self.finishing_at: float | None = None
         self.metrics_asked_at = 0.0
         self.done = False
+        self.spans_denied = _DenialNotice(
+            follower.spool, "spans wait in the spool and are retried", "delivery works again"
+        )
+        self.metrics_denied = _DenialNotice(
+            follower.spool, "metrics are refused", "metrics are accepted again"
+        )
 
 
 class Shipper:
@@ -68,17 +94,17 @@ class Shipper:
         every_s = _REPORT_AT_END_EVERY_S if follower.exhausted else _REPORT_EVERY_S
         if now - followed.reported_at >= every_s:
             followed.reported_at = now
-            follower.report(self.sender.problem, followed.done)
+            self._report(followed)
         return busy
 
-    def held_up(self, spool: Path, patience_s: float) -> str | None:
+    def held_up(self, spool: Path, timeout_s: float) -> str | None:
         """Why an ended job's spool has to stay, although no span waits for its turn."""
         followed = self._followed[spool]
         follower = followed.follower
         if follower.job_alive or followed.finishing_at is None or followed.done:
             return None
         if follower.measurements.unsent:
-            if time.monotonic() - followed.finishing_at < patience_s:
+            if time.monotonic() - followed.finishing_at < timeout_s:
                 return None
             return f"its last metrics are unsent: {follower.measurements.problem or 'no answer'}"
         if kept := follower.outbox.kept_spans:
@@ -99,7 +125,7 @@ class Shipper:
                 followed.follower.export_last_metrics()
         self._hub.close(deadline - time.monotonic())
         for spool, followed in list(self._followed.items()):
-            followed.follower.report(self.sender.problem, followed.done)
+            self._report(followed)
             self.release(spool)
 
     def _finish(self, followed: _Followed, now: float) -> None:
@@ -110,4 +136,9 @@ class Shipper:
             follower.export_last_metrics()
         if not (measurements.unsent or follower.outbox.kept_spans) and self._may_finish():
             followed.done = True
-            follower.report(None, done=True)
+            self._report(followed)
+
+    def _report(self, followed: _Followed) -> None:
+        followed.spans_denied.update(self.sender.delivery.denial)
+        followed.metrics_denied.update(self._hub.denial)
+        followed.follower.report(self.sender.problem, followed.done)

@@ -22,7 +22,7 @@ _RETRY_AFTER_S = 30.0
 _CLOSE_S = 2.0
 _CLEAN_EVERY_S = 5.0
 # After this, a spool that holds only metrics makes way for others until its next turn.
-_METRICS_PATIENCE_S = 10.0
+_METRICS_TIMEOUT_S = 10.0
 # A large window keeps the loop for a while.
 _STUCK_AFTER_S = 300.0
 # Each holds a file open. The others wait their turn.
@@ -35,7 +35,7 @@ class Watcher:
     def __init__(self, root: Path, settings: Settings) -> None:
         self._root = root
         self._shipper = Shipper(settings)
-        self._dropped = ProfileInbox(root, settings)
+        self._inbox = ProfileInbox(root, settings)
         self._refused: dict[Path, tuple[float, str]] = {}
         self._cleanup = Cleanup(root, self, let_go=self._release)
         self._scanned_at = 0.0
@@ -57,13 +57,13 @@ class Watcher:
 
     def health(self) -> dict[str, object]:
         """An outage of the receiver is shown, and is no reason to be restarted."""
-        threads = self._draining or (self._shipper.sender.alive and self._dropped.alive)
+        threads = self._draining or (self._shipper.sender.alive and self._inbox.alive)
         return {
             "healthy": threads and time.monotonic() - self._turned_at < _STUCK_AFTER_S,
             "spools": len(self._shipper.sender.outboxes),
             "unsent_spans": self._unsent_spans(),
-            "unsent_profiles": self._dropped.waiting,
-            "problem": self._shipper.sender.problem or self._dropped.failure,
+            "unsent_profiles": self._inbox.waiting,
+            "problem": self._shipper.sender.problem or self._inbox.delivery.failure,
         }
 
     def run(self, stop: threading.Event) -> None:
@@ -74,7 +74,7 @@ class Watcher:
     def drain(self, timeout_s: float) -> bool:
         """Ship what there is, and close. Returns whether all of it was delivered."""
         started, self._draining = time.monotonic(), True
-        self._dropped.drain()
+        self._inbox.drain()
         self._scanned_at = 0.0
         while True:
             busy = self._turn()
@@ -85,18 +85,18 @@ class Watcher:
                     follower.hurry()
             unsent = busy or self._unsent_spans()
             lingering = any(not f.job_alive or waited_s < _LIVE_JOB_GRACE_S for f in followers)
-            if waited_s >= timeout_s or not (unsent or lingering or self._dropped.alive):
+            if waited_s >= timeout_s or not (unsent or lingering or self._inbox.alive):
                 break
             if not busy:
                 time.sleep(POLL_S)
         unfinished = any(not follower.job_alive for follower in self._shipper.followers.values())
-        if unsent := unsent or unfinished or self._dropped.waiting:
+        if unsent := unsent or unfinished or self._inbox.waiting:
             health = self.health()
             warn(
                 f"{health['unsent_spans']:,} spans and {health['unsent_profiles']} profile(s) stay "
                 f"in {self._root} for the next start: {health['problem'] or 'time ran out'}"
             )
-        self._dropped.close()
+        self._inbox.close()
         self._shipper.close(_CLOSE_S)
         return not (unsent or self._held_up)
 
@@ -123,7 +123,7 @@ class Watcher:
 
     def _advance(self, spool: Path) -> bool:
         busy = self._shipper.advance(spool)
-        if spool in self._shipper and (why := self._shipper.held_up(spool, _METRICS_PATIENCE_S)):
+        if spool in self._shipper and (why := self._shipper.held_up(spool, _METRICS_TIMEOUT_S)):
             # A rejected request gets another try only when someone starts a command again.
             rejected = self._shipper.followers[spool].outbox.kept_spans
             self._shipper.release(spool)

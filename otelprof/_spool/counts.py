@@ -1,4 +1,4 @@
-"""The account of what became of every span."""
+"""What became of every span that was recorded."""
 
 from msgspec import Struct
 
@@ -18,17 +18,15 @@ class SpanCounts(Struct, kw_only=True):
     def spooled(self) -> int:
         return self.recorded - self.sent - self.folded - self.rejected - self.dropped
 
+    def record(self, spans: int = 0, folded: int = 0, dropped: int = 0) -> None:
+        """Enter spans that are to be sent, and those that were folded or lost before that."""
+        self.recorded += spans + folded + dropped
+        self.folded += folded
+        self.dropped += dropped
+
     def summary(self) -> str:
         """Counts that add up, as words."""
         parts = [f"{self.sent:,} sent", f"{self.folded:,} folded into their parents"]
         parts += [f"{self.rejected:,} rejected", f"{self.dropped:,} dropped"]
         parts += [f"{self.spooled:,} still in the spool"] if self.spooled else []
         return f"of {self.recorded:,} spans, {', '.join(parts)}"
-
-    def since(self, earlier: "SpanCounts") -> "SpanCounts":
-        """The account of the spans that were still spooled or unread at that time."""
-        added = {
-            name: getattr(self, name) - getattr(earlier, name) for name in self.__struct_fields__
-        }
-        added["recorded"] += earlier.spooled
-        return SpanCounts(**added)

@@ -55,12 +55,14 @@ class Outbox:
         nonce: bytes,
         next_request: int | None,
         thin: Callable[[Iterable[Request]], Iterable[Request]],
+        redact: Callable[[Request], Request],
     ) -> None:
         """Stored requests from `next_request` on are discarded. With `None`, all are kept.
 
         `thin` takes the operators out of a batch of requests, when there is no room for them.
+        `redact` cleans the requests that are already there, which an older release may have made.
         """
-        self._spool, self._without_operators = spool, thin
+        self._spool, self._without_operators, self._redact = spool, thin, redact
         ledger = read_document(spool / folder.LEDGER, Ledger)
         self.ledger = ledger if ledger and ledger.nonce == nonce else Ledger(nonce=nonce)
         self.lock = threading.RLock()
@@ -77,6 +79,7 @@ class Outbox:
             self._save_ledger()  # While there is room for it.
         numbers = [entry.number + 1 for entry in self._entries]
         self.next_request = max([next_request or 0, self.ledger.next_request, *numbers])
+        self._first_own = self.next_request
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -134,34 +137,34 @@ class Outbox:
                 entry = self._entries[0]
                 if request := self._load(entry):
                     self._in_flight = entry
-                    return request
+                    return self._redact(request) if entry.number < self._first_own else request
                 self._remove(self._entries.popleft())
         return None
 
-    def settle(self, receipt: ExportResult) -> None:
+    def settle(self, result: ExportResult) -> None:
         with self.lock:
             entry, self._in_flight = self._in_flight, None
             if entry is None or self._closed:
                 return
             ledger = self.ledger
-            if self.keeps_refused and receipt.rejected == entry.spans and entry.body is None:
+            if self.keeps_refused and result.rejected == entry.spans and entry.body is None:
                 self._kept.append(self._entries.popleft())
-                ledger.kept, ledger.refusal = sorted({*ledger.kept, entry.number}), receipt.problem
+                ledger.kept, ledger.refusal = sorted({*ledger.kept, entry.number}), result.problem
                 return
-            ledger.sent += receipt.sent
-            ledger.rejected += receipt.rejected
-            if receipt.rejected:
-                ledger.refusal = receipt.problem
-            if receipt.unsent is None:
+            ledger.sent += result.sent
+            ledger.rejected += result.rejected
+            if result.rejected:
+                ledger.refusal = result.problem
+            if result.unsent is None:
                 ledger.next_request = max(ledger.next_request, entry.number + 1)
                 ledger.kept = [number for number in ledger.kept if number != entry.number]
                 self._entries.popleft()
-            elif receipt.unsent.spans < entry.spans:
-                self._replace(entry, receipt.unsent)
+            elif result.unsent.spans < entry.spans:
+                self._replace(entry, result.unsent)
             else:
                 return
             self._save_ledger()
-            if receipt.unsent is None:
+            if result.unsent is None:
                 self._remove(entry)
 
     def shrink(self, max_bytes: float) -> bool:

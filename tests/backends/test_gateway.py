@@ -39,15 +39,17 @@ def through_the_gateway(folder, percent):
             stack.enter_context(sampler(folder / f"sampler{n}", to.grpc_endpoint, percent, "2s"))
             for n, to in enumerate(backends)
         ]
-        couriers = []
+        deliveries = []
         for n in range(2):
             front = gateway(folder / f"gateway{n}", samplers, f"http://127.0.0.1:{free_port()}")
             stack.enter_context(front)
-            couriers.append(stack.enter_context(closing(replay.exporter_to(front.grpc_endpoint))))
+            deliveries.append(stack.enter_context(closing(replay.delivery_to(front.grpc_endpoint))))
 
         def send(ranks):
             for rank in ranks:
-                replay.send(timeline_of(rank), replay.place("run", rank, RANKS), couriers[rank % 2])
+                replay.send(
+                    timeline_of(rank), replay.place("run", rank, RANKS), deliveries[rank % 2]
+                )
 
         def decided(each, label=""):
             return each.own_metric("processor_tail_sampling_global_count_traces_sampled", label)

@@ -10,7 +10,7 @@ import pytest
 from otelprof._cli.main import main
 from otelprof._otlp.transports.json_file import FileTransport
 from tests.support.backends import eventually
-from tests.support.faulty_receiver import FaultyReceiver, Reply
+from tests.support.faulty_receiver import FaultyReceiver, Reply, needs_token
 from tests.support.jobs import spool_root, spools
 from tests.support.receiver import spans_in_file
 from tests.support.sending import event, small_trace
@@ -109,6 +109,20 @@ def test_with_nowhere_to_send_nothing_is_removed(spool, file_of, monkeypatch, ca
     assert "Sent" not in said.out and f"{variable[0]} is none" in said.err
     assert write(os.devnull, spool) == 1
     assert os.listdir(spool) == files and os.listdir(spool_root()) == [spool.name]
+
+
+@pytest.mark.parametrize("command", ["send", "watch"])
+def test_a_refused_token_keeps_the_spool_until_its_file_is_mended(spool, jobs, tmp_path, command):
+    (file := tmp_path / "headers").write_text("authorization=Bearer old-token\n")
+    with FaultyReceiver("http") as faulty:
+        faulty.rule = needs_token("new-token")
+        flags = "--endpoint", faulty.endpoint, "--headers-file", file
+        process = jobs.otelprof(command, spool if command == "send" else spool_root(), *flags)
+        process.wait_for(f"check the credentials in {file}")
+        assert spools() == [spool] and not faulty.spans()
+        file.write_text("authorization=Bearer new-token\n")
+        eventually(lambda: not spools())
+        assert len(Spans(faulty.spans()).sound()) == TOTAL
 
 
 def test_rejected_requests_stay_for_another_try(spool, jobs, send, capsys):

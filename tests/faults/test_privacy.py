@@ -7,16 +7,14 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 import otelprof
 from otelprof._cli.main import main
-from otelprof._core.request import Request
 from otelprof._core.secrets import mask_passwords
 from otelprof._core.settings import Settings
-from otelprof._otlp.redact import redact
-from otelprof._ship.profiles.files import send_dropped_file
+from otelprof._ship.profiles.inbox import send_profile
 from otelprof._spool import folder
 from tests.support.backends import eventually
 from tests.support.faulty_receiver import FaultyReceiver, Reply
 from tests.support.jobs import spool_root, spools
-from tests.support.replay import exporter_to
+from tests.support.replay import delivery_to
 from tests.support.sending import event, send, small_trace, text_of
 from tests.support.simulated import Job
 from tests.support.spans import Spans
@@ -146,8 +144,8 @@ def test_a_saved_profiles_values_leave_only_when_asked(receiver, capsys, saved, 
 
 @pytest.mark.parametrize("asked", [False, True])
 def test_a_dropped_profiles_values_leave_only_when_asked(receiver, saved, asked):
-    with closing(exporter_to(receiver.http_endpoint)) as exporter:
-        send_dropped_file(saved / "0.json", Settings(record_values=asked), exporter, lambda *_: 0)
+    with closing(delivery_to(receiver.http_endpoint)) as delivery:
+        send_profile(saved / "0.json", Settings(record_values=asked), delivery, saved)
     assert has_values(receiver.spans()) == (asked, asked)
 
 
@@ -209,7 +207,10 @@ def test_a_password_is_masked_in_all_that_a_job_sends(shipped):
     assert SECRET[:4] not in repr(spans)
 
 
-def test_a_request_that_was_stored_with_secrets_is_redacted():
+@pytest.mark.parametrize("asked", [False, True])
+def test_a_request_that_was_stored_with_secrets_is_redacted(jobs, receiver, capsys, asked):
+    finish(jobs.python(STEADY, 1, 1, 0, record_values=asked, **UNSHIPPED))
+    (spool,) = spools()
     message = ExportTraceServiceRequest()
     span = message.resource_spans.add().scope_spans.add().spans.add(name="aten::select")
     span.status.message = f"no pg://me:{SECRET}"
@@ -219,7 +220,10 @@ def test_a_request_that_was_stored_with_secrets_is_redacted():
     fields = {"kind": "op", "args.Concrete Inputs": "313371", "args.Input Strides": "[1]"}
     for key, value in fields.items():
         span.attributes.add(key=f"otelprof.{key}").value.string_value = value
-    request = Request(message.SerializeToString(), 1)
-    body = redact(request, record_values=False).body
-    assert SECRET.encode() not in body and b"313371" not in body and b"Input Strides" in body
-    assert b"313371" in redact(request, record_values=True).body
+    (spool / "outbox-000000000000-0-1").write_bytes(message.SerializeToString())
+    # With no checkpoint to go by, every stored request is sent.
+    (spool / folder.CHECKPOINT).write_bytes(b"damaged")
+    send(receiver, capsys, spool)
+    body = receiver.requests[0].body
+    assert SECRET.encode() not in body and b"Input Strides" in body
+    assert (b"313371" in body) == asked

@@ -56,6 +56,13 @@ def test_the_last_line_says_how_much_and_why(jobs, absent):
     assert f"--endpoint {absent}" in warning and "OTELPROF_HEADERS" in warning
 
 
+def test_the_command_for_later_names_the_headers_file(jobs, absent, tmp_path):
+    (file := tmp_path / "headers").write_text("authorization=Bearer token\n")
+    job = start(jobs, absent, headers_file=file, shutdown_timeout_s=0)
+    finish(job)
+    assert job.warnings[-1].endswith(f"--headers-file {file}")
+
+
 def test_a_long_outage_loses_nothing(jobs, faulty):
     faulty.stop()
     job = jobs.python(STEADY, 300, RANGES, 0.01, 299, endpoint=faulty.endpoint, **PATIENT)

@@ -69,7 +69,9 @@ def test_failed_exports_are_made_up_for(start, faulty):
     job.go_on()
     finish(job)
     assert_counted(faulty, 60)
-    assert job.warnings == [line for line in job.warnings if "spans sent" in line]
+    # Of these answers, only the 401 needs someone to act.
+    expected = ("spans sent", "HTTP 401", "accepted again")
+    assert all(any(words in line for words in expected) for line in job.warnings)
 
 
 def test_the_last_metrics_wait_in_the_spool_for_send(start, faulty, jobs):
@@ -85,6 +87,14 @@ def test_the_last_metrics_wait_in_the_spool_for_send(start, faulty, jobs):
     jobs.otelprof(*command).finish()
     assert_counted(faulty, 30)
     assert spools() == []
+
+
+def test_a_token_refused_for_metrics_alone_is_said_in_the_jobs_log(jobs, faulty):
+    faulty.usual = Reply(401)
+    job = jobs.python(STEADY, 5, 1, 0, endpoint=faulty.endpoint, shutdown_timeout_s=120)
+    finish(job)
+    assert "metrics are refused" in job.warnings[0] and "check the credentials" in job.warnings[0]
+    assert faulty.spans() and spools() == []
 
 
 def test_send_exports_no_metrics_for_a_job_that_had_them_off(jobs, faulty):

@@ -7,7 +7,7 @@ import pytest
 
 from otelprof._otlp.transports.proxies import proxy_for
 from tests.support.certificates import Authority
-from tests.support.delivery import Patience, deliver, exporter_to
+from tests.support.delivery import Retries, deliver, exporter_to
 from tests.support.faulty_receiver import FaultyReceiver, Reply
 from tests.support.requests import make_request
 from tests.support.sockets import TcpServer, relay
@@ -29,9 +29,9 @@ def _no_proxies(monkeypatch):
         monkeypatch.delenv(name)
 
 
-def assert_kept(receipt, advice):
-    assert receipt.unsent == REQUEST
-    assert advice in receipt.problem
+def assert_kept(result, advice):
+    assert result.unsent == REQUEST
+    assert advice in result.problem
 
 
 @both
@@ -75,11 +75,11 @@ def test_a_replaced_certificate_file_is_read_again(protocol, authority, tmp_path
         FaultyReceiver(protocol, authority.issue("server")) as server,
         exporter_to(server.endpoint, CERTIFICATE=trusted) as exporter,
     ):
-        assert_kept(exporter.deliver(REQUEST, Patience()), "not trusted")
+        assert_kept(exporter.deliver(REQUEST, Retries()), "not trusted")
         os.unlink(trusted)
-        assert_kept(exporter.deliver(REQUEST, Patience()), "cannot be used")
+        assert_kept(exporter.deliver(REQUEST, Retries()), "cannot be used")
         os.link(authority.path, trusted)
-        assert exporter.deliver(REQUEST, Patience()).sent == 10
+        assert exporter.deliver(REQUEST, Retries()).sent == 10
 
 
 @both

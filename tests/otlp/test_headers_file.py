@@ -11,7 +11,7 @@ from otelprof._core.request import Request
 from otelprof._core.settings import resolve_settings
 from otelprof._otlp.exporter import open_transport
 from otelprof._otlp.transports.outcome import Accepted
-from tests.support.delivery import Patience, destination_of, exporter_to
+from tests.support.delivery import Retries, destination_of, exporter_to
 from tests.support.faulty_receiver import FaultyReceiver, needs_token
 from tests.support.requests import make_request
 
@@ -84,10 +84,10 @@ def test_nothing_is_sent_without_the_files_headers(protocol, file):
     request = make_request(3)
     with FaultyReceiver(protocol) as server, exporter_to(server.endpoint, headers_file=file) as way:
         file.write_text("")
-        receipt = way.deliver(request, Patience())
-        assert receipt.unsent == request and str(file) in receipt.problem and not server.calls
+        result = way.deliver(request, Retries())
+        assert result.unsent == request and str(file) in result.problem and not server.calls
         file.write_text("key=value")
-        assert way.deliver(request, Patience()).sent == 3
+        assert way.deliver(request, Retries()).sent == 3
 
 
 def test_a_receiver_of_metrics_alone_does_not_get_the_file(file):

@@ -13,8 +13,9 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from otelprof._core.errors import UsageError
 from otelprof._core.request import Request
-from otelprof._otlp.exporter import ExportResult, open_file_exporter
-from tests.support.delivery import Patience, deliver, exporter_to
+from otelprof._otlp.exporter import Exporter, ExportResult
+from otelprof._otlp.transports.json_file import FileTransport
+from tests.support.delivery import Retries, deliver, exporter_to
 from tests.support.receiver import spans_in_file, spans_in_requests
 from tests.support.requests import make_message, make_request
 
@@ -61,9 +62,9 @@ def test_a_failed_batch_is_kept_and_earlier_ones_are_not_repeated(plugin):
         return SpanExportResult.FAILURE if len(batches) == 2 else SpanExportResult.SUCCESS
 
     plugin.make = lambda: types.SimpleNamespace(export=export)
-    receipt = deliver(make_request(2000), exporter="plugin:make")
-    assert (batches, receipt.sent, receipt.unsent.spans) == ([500, 500], 500, 1500)
-    assert "FAILURE" in receipt.problem
+    result = deliver(make_request(2000), exporter="plugin:make")
+    assert (batches, result.sent, result.unsent.spans) == ([500, 500], 500, 1500)
+    assert "FAILURE" in result.problem
 
 
 @pytest.mark.parametrize(
@@ -79,18 +80,18 @@ def test_a_failed_batch_is_kept_and_earlier_ones_are_not_repeated(plugin):
 def test_a_broken_exporter_keeps_the_data_and_says_why(plugin, factory, why):
     if factory:
         plugin.make = factory
-    receipt = deliver(REQUEST, exporter="plugin:make")
-    assert receipt.unsent == REQUEST
-    assert "plugin:make" in receipt.problem and why in receipt.problem
+    result = deliver(REQUEST, exporter="plugin:make")
+    assert result.unsent == REQUEST
+    assert "plugin:make" in result.problem and why in result.problem
 
 
 def test_a_slow_exporter_is_waited_for_and_not_called_twice(plugin):
     release, calls = threading.Event(), []
     plugin.make = lambda: types.SimpleNamespace(export=lambda s: calls.append(release.wait(60)))
     with exporter_to(exporter="plugin:make", TIMEOUT=100) as exporter:
-        assert "has not returned" in exporter.deliver(REQUEST, Patience(1)).problem
+        assert "has not returned" in exporter.deliver(REQUEST, Retries(1)).problem
         release.set()
-        assert exporter.deliver(REQUEST, Patience(100)).sent == 3
+        assert exporter.deliver(REQUEST, Retries(100)).sent == 3
     assert calls == [True]
 
 
@@ -104,9 +105,9 @@ def test_console_and_none(capsys):
 def test_the_file_is_otlp_json_lines(tmp_path):
     path = tmp_path / "out.jsonl"
     path.write_text("old\n")
-    exporter = open_file_exporter(path)
-    assert [exporter.deliver(r, Patience()).sent for r in (rich_request(), REQUEST)] == [4, 3]
-    assert exporter.deliver(Request(b"\xff", 2), Patience()).rejected == 2
+    exporter = Exporter(FileTransport(path))
+    assert [exporter.deliver(r, Retries()).sent for r in (rich_request(), REQUEST)] == [4, 3]
+    assert exporter.deliver(Request(b"\xff", 2), Retries()).rejected == 2
     exporter.close()
     assert spans_in_file(path) == spans_in_requests([rich_request(), REQUEST])
     first, _ = map(json.loads, path.read_text().splitlines())
@@ -120,16 +121,17 @@ def test_the_file_is_otlp_json_lines(tmp_path):
 
 def test_a_file_that_cannot_be_made_is_a_usage_error(tmp_path):
     with pytest.raises(UsageError, match="No such file"):
-        open_file_exporter(tmp_path / "missing" / "out.jsonl")
+        FileTransport(tmp_path / "missing" / "out.jsonl")
 
 
 def test_a_full_disk_keeps_the_data_and_leaves_whole_lines(tmp_path):
     path = tmp_path / "out.jsonl"
     program = f"""
 import resource
-from otelprof._otlp.exporter import Request, open_file_exporter
+from otelprof._otlp.exporter import Exporter, Request
+from otelprof._otlp.transports.json_file import FileTransport
 resource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500))
-exporter = open_file_exporter({str(path)!r})
+exporter = Exporter(FileTransport({str(path)!r}))
 request = Request({REQUEST.body!r}, 3)
 assert exporter.deliver(request, lambda *_: False).sent == 3
 assert exporter.deliver(request, lambda *_: False).unsent == request

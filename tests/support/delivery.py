@@ -8,7 +8,7 @@ from otelprof._core.settings import resolve_settings
 from otelprof._otlp.exporter import open_exporter, open_transport
 
 
-class Patience:
+class Retries:
     """A `keep_trying` that allows some retries and remembers what it was told."""
 
     def __init__(self, retries=0):
@@ -40,9 +40,9 @@ def send_once(body, endpoint, signal="traces", **options):
         return transport.send(Request(body, 1))
 
 
-def deliver(request, endpoint=None, patience=None, **options):
+def deliver(request, endpoint=None, retries=None, **options):
     with exporter_to(endpoint, **options) as exporter:
-        receipt = exporter.deliver(request, patience or Patience())
-    unsent = receipt.unsent.spans if receipt.unsent else 0
-    assert receipt.sent + receipt.rejected + unsent == request.spans
-    return receipt
+        result = exporter.deliver(request, retries or Retries())
+    unsent = result.unsent.spans if result.unsent else 0
+    assert result.sent + result.rejected + unsent == request.spans
+    return result

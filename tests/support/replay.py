@@ -3,8 +3,7 @@
 from otelprof._core.destination import resolve_destination
 from otelprof._core.identity import Identity, resource_of
 from otelprof._core.settings import Settings
-from otelprof._otlp.delivery import Patience
-from otelprof._otlp.exporter import open_exporter
+from otelprof._otlp.delivery import Delivery
 from otelprof._traces.encode import encode_requests
 from otelprof._traces.fragments import map_timeline
 from otelprof._traces.placement import Placement
@@ -43,14 +42,14 @@ def place(run_id, rank, world_size, max_trace_bytes=DEFAULTS.max_trace_bytes):
     )
 
 
-def exporter_to(endpoint):
-    return open_exporter(resolve_destination(Settings(endpoint=endpoint)))
+def delivery_to(endpoint):
+    return Delivery(resolve_destination(Settings(endpoint=endpoint)), lambda _: None, 300)
 
 
-def send(timeline, placement, exporter):
+def send(timeline, placement, delivery):
     """Deliver every span, and return the fragments that they came from."""
     fragments = list(map_timeline(timeline, placement))
     for request in encode_requests(placement.resource, fragments):
-        receipt = exporter.deliver(request, Patience(300, lambda _: None))
-        assert receipt.sent == request.spans, receipt.problem
+        result = delivery.send(request)
+        assert result.sent == request.spans, result.problem
     return fragments

@@ -13,21 +13,26 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from rich.console import Console
 
 from otelprof._cli.demo.job import RANKS, SLOW_RANK, JobFailed, run_job
-from otelprof._cli.demo.relay import relay_metrics, relay_traces
 from otelprof._cli.demo.tree import step_tree
 from otelprof._cli.options import given
-from otelprof._cli.send.output import Terminal
+from otelprof._cli.terminal import Terminal
 from otelprof._core.destination import Destination, resolve_destination
 from otelprof._core.errors import UsageError
+from otelprof._core.request import Request
 from otelprof._core.settings import resolve_settings
 from otelprof._otlp.decode import count_spans
+from otelprof._otlp.delivery import Delivery
+from otelprof._otlp.exporter import open_transport
 from otelprof._otlp.otlp_json import JsonLinesFile
 from otelprof._otlp.receiver.server import Receiver
+from otelprof._otlp.transports.outcome import Accepted
 from otelprof._report.document import Judged, judge
 from otelprof._report.excerpts import Excerpts
 from otelprof._report.html import check_target, write_page
 from otelprof._report.load import load_runs
 from otelprof._report.text import open_console, plain, print_findings, show
+
+_RETRY_TIMEOUT_S = 5.0
 
 
 @click.command("demo")
@@ -120,11 +125,19 @@ def _pass_on(
     for_traces: Destination,
     for_metrics: Destination,
 ) -> int:
-    terminal = Terminal()
-    sent, problem = relay_traces(traces, for_traces, terminal.say)
-    if sent:
-        also = " and the metrics" if relay_metrics(metrics, for_metrics) else ""
+    """Send what the demo's receiver got on to the user's own backend."""
+    say = Terminal().say
+    with closing(Delivery(for_traces, say, _RETRY_TIMEOUT_S)) as delivery:
+        for message in traces:
+            delivery.send(Request(message.SerializeToString(), count_spans(message)))
+    if sent := delivery.counts.sent:
+        also = ""
+        if for_metrics.exporter == "otlp" and metrics:
+            # Jaeger and Tempo take no metrics, so a refusal is no failure.
+            with closing(open_transport(for_metrics)) as transport:
+                outcomes = (transport.send(Request(m.SerializeToString(), 0)) for m in metrics)
+                also = " and the metrics" * all(isinstance(o, Accepted) for o in outcomes)
         click.echo(f"Sent {sent:,} spans{also} to {for_traces.endpoint}, as service otelprof-demo.")
-    if problem:
-        terminal.say(f"{sum(map(count_spans, traces)) - sent:,} spans were not sent: {problem}")
+    if problem := delivery.failure or next(iter(delivery.refusals), None):
+        say(f"{sum(map(count_spans, traces)) - sent:,} spans were not sent: {problem}")
     return 1 if problem else 0

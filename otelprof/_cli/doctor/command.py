@@ -15,6 +15,7 @@ from otelprof._cli.doctor.delivery import check_delivery
 from otelprof._cli.doctor.line import Fact, Line
 from otelprof._cli.doctor.spool import describe_spool
 from otelprof._cli.options import DELIVERY, given, setting_options
+from otelprof._cli.terminal import plain
 from otelprof._core.destination import resolve_destination
 from otelprof._core.identity import configured_resource
 from otelprof._core.limits import read_limits
@@ -55,13 +56,9 @@ def _show(title: str, lines: Iterable[Line]) -> int:
     for line in lines:
         if isinstance(line, Fact):
             source = click.style(f"  {line.source}", dim=True) if line.source else ""
-            click.echo(f"  {line.name:<20} {_printable(line.value):<{32 * bool(source)}}{source}")
+            click.echo(f"  {line.name:<20} {plain(line.value):<{32 * bool(source)}}{source}")
         else:
             level = click.style(f"{line.level}:", fg=_COLOURS[line.level])
-            click.echo(f"  {level} {_printable(line.text)}")
+            click.echo(f"  {level} {plain(line.text)}")
             problems += line.level == "problem"
     return problems
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from otelprof._cli.doctor.line import Fact, Line, Verdict
+from otelprof._cli.doctor.line import Check, Fact, Line
 from otelprof._core.destination import Destination
 from otelprof._core.guard import log
 from otelprof._core.headers import read_headers_file
@@ -23,7 +23,7 @@ def collect_warnings() -> Iterator[list[Line]]:
     lines: list[Line] = []
 
     def collect(record: logging.LogRecord) -> bool:
-        lines.append(Verdict("warning", record.getMessage().removeprefix("otelprof: ")))
+        lines.append(Check("warning", record.getMessage().removeprefix("otelprof: ")))
         return False
 
     log.addFilter(collect)
@@ -54,7 +54,7 @@ def describe_settings(
         if name.startswith("OTELPROF_") and (
             close := difflib.get_close_matches(name, known, 1, 0.88)
         ):
-            yield Verdict("warning", f"{name} is not a setting; did you mean {close[0]}?")
+            yield Check("warning", f"{name} is not a setting; did you mean {close[0]}?")
 
 
 def _service_name(environ: Mapping[str, str]) -> tuple[str, str]:
@@ -118,7 +118,7 @@ def describe_launch(
         yield Fact("run", "-", "a new id for each launch")
     yield Fact("attempt", str(launch.attempt))
     if not (settings.run_id or launch.run_id) and (launch.world_size or 1) > 1:
-        yield Verdict(
+        yield Check(
             "warning",
             "the launcher gives no run id, so ranks share traces only if they have a process "
             "group; set OTELPROF_RUN_ID to the same value on every rank",

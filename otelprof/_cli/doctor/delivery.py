@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from otelprof._cli.doctor.line import Line, Verdict
+from otelprof._cli.doctor.line import Check, Line
 from otelprof._core import attributes as names
 from otelprof._core.destination import Destination
 from otelprof._core.destination.endpoint import Protocol
@@ -32,48 +32,48 @@ def check_delivery(
     settings: Settings, traces: Destination, metrics: Destination, environ: Mapping[str, str]
 ) -> Iterator[Line]:
     if sdk_disabled(environ):
-        yield Verdict("problem", "OTEL_SDK_DISABLED is true, so nothing is recorded; unset it")
+        yield Check("problem", "OTEL_SDK_DISABLED is true, so nothing is recorded; unset it")
         return
     resource = {"service.name": "otelprof", **configured_resource(settings.service_name, environ)}
-    verdicts = list(_check_traces(traces, resource))
-    yield from verdicts
+    checks = list(_check_traces(traces, resource))
+    yield from checks
     same_port = urlsplit(metrics.endpoint).netloc == urlsplit(traces.endpoint).netloc
-    if metrics.exporter == "otlp" and not (same_port and verdicts[0].level == "problem"):
+    if metrics.exporter == "otlp" and not (same_port and checks[0].level == "problem"):
         yield _check_metrics(metrics)
 
 
-def _check_traces(destination: Destination, resource: Mapping[str, str]) -> Iterator[Verdict]:
+def _check_traces(destination: Destination, resource: Mapping[str, str]) -> Iterator[Check]:
     if destination.exporter == "none":
-        yield Verdict("warning", "the exporter is none, so spans are discarded")
+        yield Check("warning", "the exporter is none, so spans are discarded")
         return
     trace_id = os.urandom(16)
     outcome = _attempt(destination, _test_span(trace_id, resource), _MAX_TIMEOUT_S)
     if isinstance(outcome, Accepted) and not outcome.rejected:
         where = destination.endpoint if destination.exporter == "otlp" else destination.exporter
         trace = f"trace {trace_id.hex()} of service {resource['service.name']}"
-        yield Verdict("ok", f"{where} accepted a test span: {trace}")
+        yield Check("ok", f"{where} accepted a test span: {trace}")
         if outcome.problem:
-            yield Verdict("warning", outcome.problem)
+            yield Check("warning", outcome.problem)
         return
-    yield Verdict("problem", outcome.problem or "the test span was rejected")
+    yield Check("problem", outcome.problem or "the test span was rejected")
     unreached = isinstance(outcome, Retry) and not outcome.problem.startswith(BAD_CERTIFICATE)
     # An HTTP receiver behind TLS or a proxy answers 404 to a gRPC call.
     unreached |= isinstance(outcome, Refused) and outcome.unsupported
     if unreached and destination.exporter == "otlp" and (fix := _find_fix(destination)):
-        yield Verdict("fix", fix)
+        yield Check("fix", fix)
 
 
-def _check_metrics(destination: Destination) -> Verdict:
+def _check_metrics(destination: Destination) -> Check:
     outcome = _attempt(destination, _EMPTY, _MAX_TIMEOUT_S)
     if isinstance(outcome, Accepted):
-        return Verdict("ok", f"{destination.endpoint} takes metrics")
+        return Check("ok", f"{destination.endpoint} takes metrics")
     if isinstance(outcome, Refused) and outcome.unsupported:
-        return Verdict(
+        return Check(
             "note",
             f"{destination.endpoint} takes no metrics, as is usual for Jaeger and Tempo; to get "
             "them, set OTEL_EXPORTER_OTLP_METRICS_ENDPOINT or use a Collector",
         )
-    return Verdict("warning", f"metrics will not arrive: {outcome.problem}")
+    return Check("warning", f"metrics will not arrive: {outcome.problem}")
 
 
 def _attempt(destination: Destination, request: Request, max_timeout_s: float) -> Outcome:

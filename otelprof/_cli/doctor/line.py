@@ -9,9 +9,9 @@ class Fact(NamedTuple):
     source: str = ""
 
 
-class Verdict(NamedTuple):
+class Check(NamedTuple):
     level: Literal["ok", "note", "warning", "problem", "fix"]
     text: str
 
 
-Line = Fact | Verdict
+Line = Fact | Check

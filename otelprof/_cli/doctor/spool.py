@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from otelprof._cli.doctor.line import Fact, Line, Verdict
+from otelprof._cli.doctor.line import Check, Fact, Line
 from otelprof._core.settings import Settings
 from otelprof._spool.folder import spool_root
 from otelprof._spool.survey import SpoolInfo, survey
@@ -30,19 +30,19 @@ def describe_spool(settings: Settings, environ: Mapping[str, str]) -> Iterator[L
     yield Fact("folder", str(root))
     existing = next(path for path in (root, *root.parents) if os.path.lexists(path))
     if flaw := _flaw(settings, root, existing):
-        yield Verdict("problem", f"{flaw}; set OTELPROF_SPOOL_DIR to a folder on a local disk")
+        yield Check("problem", f"{flaw}; set OTELPROF_SPOOL_DIR to a folder on a local disk")
         return
     free = shutil.disk_usage(existing).free
     yield Fact("free space", f"{free / 1e6:,.0f} MB")
     if free < settings.max_spool_bytes:
-        yield Verdict("warning", "the disk would fill before one spool reaches max_spool_bytes")
+        yield Check("warning", "the disk would fill before one spool reaches max_spool_bytes")
     in_container = any(map(os.path.exists, _CONTAINER_FILES)) or any(
         map(environ.get, _CONTAINER_VARIABLES)
     )
     yield from judge_mount(mount_of(existing.resolve(), _mount_table()), in_container)
     if settings.shipper == "external":
         command = shlex.join(["otelprof", "watch", str(root)])
-        yield Verdict("note", f"the job starts no shipper, so this must be running: {command}")
+        yield Check("note", f"the job starts no shipper, so this must be running: {command}")
     yield from _describe_spools(survey(root))
 
 
@@ -72,19 +72,19 @@ def mount_of(path: Path, table: str) -> Mount:
     return found
 
 
-def judge_mount(mount: Mount, in_container: bool) -> Iterator[Verdict]:
+def judge_mount(mount: Mount, in_container: bool) -> Iterator[Check]:
     on_root = mount.point == Path("/")
     if on_root and (in_container or mount.file_system == "overlay"):
-        yield Verdict(
+        yield Check(
             "warning",
             "the spool is in the container's own file system and will not outlive the container; "
             "put OTELPROF_SPOOL_DIR on a volume, and run otelprof watch on it in a sidecar",
         )
     elif mount.file_system == "tmpfs":
         lasting = ", and will not outlive the container unless that is a volume" * in_container
-        yield Verdict("warning", f"the spool is in memory (tmpfs), so it uses RAM{lasting}")
+        yield Check("warning", f"the spool is in memory (tmpfs), so it uses RAM{lasting}")
     elif mount.file_system in _NETWORK_FILE_SYSTEMS:
-        yield Verdict(
+        yield Check(
             "warning",
             f"the spool is on a network file system ({mount.file_system}), whose stalls would "
             "reach the job; set OTELPROF_SPOOL_DIR to a folder on a local disk",
@@ -94,15 +94,15 @@ def judge_mount(mount: Mount, in_container: bool) -> Iterator[Verdict]:
 def _describe_spools(spools: list[SpoolInfo]) -> Iterator[Line]:
     size = sum(spool.bytes for spool in spools)
     yield Fact("spools", f"{len(spools):,} ({size / 1e6:,.1f} MB)" if spools else "none")
-    verdicts = sorted(map(_judge_spool, spools), key=lambda verdict: verdict.level == "ok")
-    yield from verdicts[:_MAX_LISTED]
+    checks = sorted(map(_judge_spool, spools), key=lambda check: check.level == "ok")
+    yield from checks[:_MAX_LISTED]
     if len(spools) > _MAX_LISTED:
-        yield Verdict("note", f"and {len(spools) - _MAX_LISTED:,} more")
+        yield Check("note", f"and {len(spools) - _MAX_LISTED:,} more")
 
 
-def _judge_spool(spool: SpoolInfo) -> Verdict:
+def _judge_spool(spool: SpoolInfo) -> Check:
     if not spool.readable:
-        return Verdict("warning", spool.problem or f"{spool.path} cannot be read")
+        return Check("warning", spool.problem or f"{spool.path} cannot be read")
     counts = spool.counts
     said = f"{counts.sent:,} spans sent, {counts.spooled:,} waiting"
     if counts.rejected or counts.dropped:
@@ -111,8 +111,8 @@ def _judge_spool(spool: SpoolInfo) -> Verdict:
         # With no shipper to count them, its counts can be behind what it holds.
         command = shlex.join(["otelprof", "send", str(spool.path)])
         size = f"{spool.bytes / 1e6:,.1f} MB"
-        return Verdict("warning", f"a job that has ended left {size}; send it with: {command}")
+        return Check("warning", f"a job that has ended left {size}; send it with: {command}")
     state = "running" if spool.alive else "ended"
     trouble = spool.problem or (None if spool.shipping else "no shipper is working on it")
     text = f"{spool.path.name}: {state}, {said}"
-    return Verdict("warning", f"{text}; {trouble}") if trouble else Verdict("ok", text)
+    return Check("warning", f"{text}; {trouble}") if trouble else Check("ok", text)

@@ -9,16 +9,22 @@ from pathlib import Path
 
 import click
 
-from otelprof._cli.delivery_flags import delivery_settings, why_discarded
-from otelprof._cli.options import DELIVERY, given, is_same_file, setting_options
-from otelprof._cli.send.inputs import Sending
-from otelprof._cli.send.output import Terminal, printable, summary, warnings
+from otelprof._cli.options import (
+    DELIVERY,
+    delivery_settings,
+    given,
+    is_same_file,
+    setting_options,
+    why_discarded,
+)
+from otelprof._cli.send.inputs import InputSender
+from otelprof._cli.send.output import summary, warnings
+from otelprof._cli.terminal import Terminal, printable
 from otelprof._core.destination import resolve_destination
 from otelprof._core.errors import UsageError
 from otelprof._core.settings import Settings
 from otelprof._metrics.export import MetricsExporter
-from otelprof._otlp.delivery import Patience
-from otelprof._otlp.exporter import Exporter, open_exporter
+from otelprof._otlp.delivery import Delivery
 from otelprof._otlp.transports.json_file import FileTransport
 from otelprof._read.discover import Found, find_profiles, holds_profile
 
@@ -66,21 +72,20 @@ def command(
         return 2
 
     file = None if out is None else _open_file(out, found)
-    exporter = open_exporter(resolve_destination(settings)) if file is None else Exporter(file)
+    # A full disk does not get better by waiting.
+    timeout_s = retry_timeout_s if file is None else 0
+    delivery = Delivery(file or resolve_destination(settings), terminal.say, timeout_s)
+    sender = InputSender(settings, delivery, terminal)
     target = _target(settings, out)
     # Whatever a spool is sent to has the only copy afterwards.
     discarded = why_discarded(settings) if out is None else _is_null(out) and f"--out is {out}"
-    with closing(exporter), closing(terminal):
-        # A full disk does not get better by waiting.
-        patience = Patience(retry_timeout_s if out is None else 0, terminal.say)
-        sending = Sending(settings, exporter, patience, terminal)
-        account = sending.account
+    with closing(delivery), closing(terminal):
         for error in found.errors:
-            sending.refuse(error)
+            sender.refuse(error)
         shift_note = _shift_note(out) if shift_to_now and target != _STDOUT else None
         if found.files:
             shift_to_ns = _shift_time_ns(shift_note) if shift_to_now else None
-            sending.files(found.files, step_range=step_range, shift_to_ns=shift_to_ns, jobs=jobs)
+            sender.files(found.files, step_range=step_range, shift_to_ns=shift_to_ns, jobs=jobs)
         if found.spools and discarded:
             terminal.say(f"{len(found.spools)} spool(s) stay unsent: {discarded}")
         elif found.spools:
@@ -88,39 +93,39 @@ def command(
                 terminal.say(
                     "a spool is sent as it was recorded, with its own run id, steps and times"
                 )
-            _send_spools(sending, found.spools, settings if out is None else None)
-        if shift_note is not None and not account.failure:
+            _send_spools(sender, found.spools, settings if out is None else None)
+        if shift_note is not None and not delivery.gave_up:
             with contextlib.suppress(OSError):
                 shift_note.unlink()
 
-    if account.counts.recorded or not (account.bad_inputs or discarded):
-        for line in summary(account, target):
+    if delivery.counts.recorded or not (sender.bad_inputs or discarded):
+        for line in summary(sender, target):
             click.echo(printable(line), err=target == _STDOUT)
     if file is not None and file.repeats:
         terminal.say(f"{file.repeats:,} of the spans were in {out} already, and stay as they were")
     if target is not None:
-        for warning in warnings(account, shifted=shift_to_now, to_file=out is not None):
+        for warning in warnings(sender, shifted=shift_to_now, to_file=out is not None):
             terminal.say(warning)
     # Asked for by a flag, discarding a profile's spans is a dry run.
     unasked = discarded and out is None and not flags["exporter"]
     if unasked and not found.spools:
         terminal.say(f"nothing was sent: {discarded}")
-    if account.failure or account.counts.rejected or unasked or (discarded and found.spools):
+    if delivery.gave_up or delivery.counts.rejected or unasked or (discarded and found.spools):
         return 1
-    return 2 if account.bad_inputs else 0
+    return 2 if sender.bad_inputs else 0
 
 
 _STDOUT = "standard output"
 
 
-def _send_spools(sending: Sending, spools: Sequence[Path], settings: Settings | None) -> None:
+def _send_spools(sender: InputSender, spools: Sequence[Path], settings: Settings | None) -> None:
     """With `settings`, their metrics are exported too."""
     hub = None
     if settings is not None:
         hub = MetricsExporter(resolve_destination(settings, "metrics"), periodic=False)
     try:
         for spool in spools:
-            sending.spool(spool, hub)
+            sender.spool(spool, hub)
     finally:
         if hub is not None:
             hub.close(0)

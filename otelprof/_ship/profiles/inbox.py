@@ -12,13 +12,16 @@ from msgspec import Struct
 from otelprof._core.destination import resolve_destination
 from otelprof._core.errors import InputError
 from otelprof._core.guard import log, warn
+from otelprof._core.request import Request
 from otelprof._core.settings import Settings
-from otelprof._otlp.exporter import Exporter, open_exporter
+from otelprof._otlp.delivery import Delivery
 from otelprof._read.discover import profiles_among
 from otelprof._read.wholeness import is_whole
-from otelprof._ship.profiles.files import send_dropped_file
+from otelprof._ship.profiles.conversion import Converter
+from otelprof._ship.profiles.history import place_next_profile
 from otelprof._ship.profiles.sent_files import DONE, SentFiles, Version
 from otelprof._spool import folder, locks
+from otelprof._spool.counts import SpanCounts
 
 _LOCK = ".otelprof-watch.lock"
 _SCAN_EVERY_S = 1.0
@@ -45,7 +48,9 @@ class ProfileInbox:
         self._seen: dict[str, _File] = {}
         self._draining, self._closing = threading.Event(), threading.Event()
         self.waiting = 0
-        self.failure: str | None = None
+        self.delivery = Delivery(
+            resolve_destination(settings), warn, stop=self._closing, on_outage=self._on_outage
+        )
         self._thread = threading.Thread(target=self._run, name="otelprof-files", daemon=True)
         self._thread.start()
 
@@ -64,32 +69,29 @@ class ProfileInbox:
         while (lock := locks.acquire(self._root / _LOCK)) is None:
             if self._draining.wait(_SCAN_EVERY_S):
                 return
-        sent = SentFiles(self._root)
-        exporter = None
+        self._sent = SentFiles(self._root)
         while not self._closing.is_set():
             last_round = self._draining.is_set()
-            ready, resting = self._scan(sent)
+            ready, resting = self._scan()
             for file in ready:
-                exporter = exporter or open_exporter(resolve_destination(self._settings))
                 if not self._closing.is_set():
-                    self._send(file, sent, exporter)
+                    self._send(file)
             if last_round and not resting:
                 break
             time.sleep(0.2) if last_round else self._draining.wait(_SCAN_EVERY_S)
-        if exporter is not None:
-            exporter.close()
+        self.delivery.close()
         lock.release()
 
-    def _scan(self, sent: SentFiles) -> tuple[list[_File], bool]:
+    def _scan(self) -> tuple[list[_File], bool]:
         """The profiles to send now, and whether others have only just been written."""
         now, earlier, self._seen = time.monotonic(), self._seen, {}
         for name, version in self._files():
             file = earlier.get(name)
             if file is None or file.version != version:
                 file = _File(Path(name), version, now)
-                file.settled = sent.attempts(file.path, version) == DONE
+                file.settled = self._sent.attempts(file.path, version) == DONE
             self._seen[name] = file
-        sent.tidy([file.path for file in self._seen.values()])
+        self._sent.tidy([file.path for file in self._seen.values()])
 
         fresh = [file for file in self._seen.values() if not file.settled]
         resting = [file.path for file in fresh if now - file.since < _QUIET_S]
@@ -126,31 +128,47 @@ class ProfileInbox:
                             found = entry.stat(follow_symlinks=False)
                             yield entry.path, (found.st_size, found.st_mtime_ns)
 
-    def _send(self, file: _File, sent: SentFiles, exporter: Exporter) -> None:
+    def _send(self, file: _File) -> None:
         path, version = file.path, file.version
-        attempts = sent.attempts(path, version)
-
-        def keep_trying(problem: str, delay_s: float) -> bool:
-            if self.failure is None:
-                warn(f"{path} waits: {problem}")
-                # It was read without a crash, so a restart from here on is not its fault.
-                sent.note(path, version, attempts)
-            self.failure = problem
-            return not self._closing.wait(delay_s)
-
+        attempts = self._sent.attempts(path, version)
+        self._sending = path, version, attempts
         try:
             if attempts >= _MAX_ATTEMPTS:
                 raise InputError(f"{path}: skipped, as the watcher ended {attempts} times on it")
-            sent.note(path, version, attempts + 1)
-            counts = send_dropped_file(
-                path, self._settings, exporter, keep_trying, records=self._root
-            )
-            if counts.spooled:
-                return
-            log.info("otelprof: %s: %d spans sent, %d folded", path, counts.sent, counts.folded)
+            self._sent.note(path, version, attempts + 1)
+            send_profile(path, self._settings, self.delivery, self._root)
         except InputError as error:
             warn(str(error))
-        self.failure = None
-        self.waiting -= 1
-        file.settled = True
-        sent.note(path, version, DONE)
+        if not self.delivery.gave_up:
+            self.waiting -= 1
+            file.settled = True
+            self._sent.note(path, version, DONE)
+
+    def _on_outage(self, problem: str) -> None:
+        warn(f"{self._sending[0]} waits: {problem}")
+        # It was read without a crash, so a restart from here on is not its fault.
+        self._sent.note(*self._sending)
+
+
+def send_profile(path: Path, settings: Settings, delivery: Delivery, root: Path) -> None:
+    """Sending a file again gives the same ids. Raises `InputError`.
+
+    Files of one run are joined, by a hidden record that is kept in `root`.
+    """
+    converter = Converter(record_values=settings.record_values)
+    survey = converter.survey(path)
+    for problem in survey.problems:
+        warn(f"{path}: {problem}")
+    outlines = survey.outlines
+    placements = place_next_profile(outlines, settings, Path(outlines[0].folder), root)
+    counts = delivery.counts = SpanCounts()
+    delivery.refusals.clear()
+    for item in converter.convert(path, placements):
+        if isinstance(item, Request):
+            delivery.send(item)
+        else:
+            counts.record(item.spans, item.folded)
+    for refusal in list(delivery.refusals)[-1:]:
+        warn(f"{path}: the receiver refused {counts.rejected:,} spans: {refusal}")
+    if not delivery.gave_up:
+        log.info("otelprof: %s: %d spans sent, %d folded", path, counts.sent, counts.folded)

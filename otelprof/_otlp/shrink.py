@@ -1,15 +1,19 @@
-"""Make a request smaller, for a receiver that found it too large."""
+"""Makes requests smaller, for a receiver that finds them too large or a spool with no room."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
+from otelprof._core import attributes as names
 from otelprof._core.request import Request
-from otelprof._otlp.decode import scopes_of
+from otelprof._otlp.decode import count_spans, scopes_of
 
 _KEPT_ATTRIBUTE_BYTES = 256
 _KEPT_ATTRIBUTES = 32
 _KEPT_CHARACTERS = 256
+_KEPT_KINDS = ("step", "rank", "range", "stall")
 
 
 def halve(request: Request) -> tuple[Request, Request]:
@@ -56,3 +60,31 @@ def strip(request: Request) -> Request:
             if span.status.message:
                 span.status.message = span.status.message[:_KEPT_CHARACTERS]
     return Request(message.SerializeToString(), request.spans)
+
+
+def thin(batch: Iterable[Request]) -> Iterator[Request]:
+    """Each request with only its steps and ranges, which move up to the nearest kept ancestor."""
+    ancestors: dict[bytes, bytes] = {}
+    for request in batch:
+        try:
+            message = ExportTraceServiceRequest.FromString(request.body)
+        except DecodeError:
+            yield Request(b"", 0)
+            continue
+        for scope in scopes_of(message):
+            kept = []
+            for span in scope.spans:
+                parent = ancestors.get(span.parent_span_id, span.parent_span_id)
+                if _is_kept(span):
+                    span.parent_span_id = parent
+                    kept.append(Span.FromString(span.SerializeToString()))
+                else:
+                    ancestors[span.span_id] = parent
+            del scope.spans[:]
+            scope.spans.extend(kept)
+        yield Request(message.SerializeToString(), count_spans(message))
+
+
+def _is_kept(span: Span) -> bool:
+    kinds = (pair.value.string_value for pair in span.attributes if pair.key == names.KIND)
+    return next(kinds, "range") in _KEPT_KINDS
