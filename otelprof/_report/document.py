@@ -40,6 +40,8 @@ class RunReport(Struct, kw_only=True):
     ranks: list[RankTimes]
     operators: list[CostRow]
     kernels: list[CostRow]
+    # Why a run on a GPU has no kernels, and how to get them.
+    kernels_untraced: str | None
     comparison: Comparison | None
 
 
@@ -76,6 +78,7 @@ def judge(
             verdict.notes.append(
                 f"It is not compared with {baseline.run.name}: one of the two has no whole step."
             )
+    kernels = _costliest(run, "kernel", by_shape)
     report = RunReport(
         run=run.name,
         attempt=run.attempt,
@@ -87,7 +90,8 @@ def judge(
         phases=verdict.breakdown.phases,
         ranks=verdict.breakdown.ranks,
         operators=_costliest(run, "op", by_shape)[:top],
-        kernels=_costliest(run, "kernel", by_shape)[:top],
+        kernels=kernels[:top],
+        kernels_untraced=None if kernels else run.kernels_untraced,
         comparison=comparison,
     )
     return Judged(run, verdict, report)

@@ -206,6 +206,7 @@ def _join(name: str, members: Sequence[tuple[Identity, Run]]) -> Run:
             stall.rank = who.rank
         run.steps += part.steps
         run.stalls += part.stalls
+        run.kernels_untraced = run.kernels_untraced or part.kernels_untraced
         run.world_size = run.world_size or who.world_size
         if part.hosts:
             run.hosts[who.rank] = part.hosts[0]

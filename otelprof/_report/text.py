@@ -54,7 +54,7 @@ def print_run(console: Console, judged: Judged) -> None:
     if report.notes:
         console.print()
     for note in report.notes:
-        show(console, Padding(plain(f"Note: {note}", "dim"), (0, 0, 0, 2), expand=False))
+        _print_note(console, f"Note: {note}")
     if report.comparison:
         _print_comparison(console, report.comparison)
     if report.phases:
@@ -63,6 +63,9 @@ def print_run(console: Console, judged: Judged) -> None:
         _print_ranks(console, report)
     _print_costs(console, "Top operators", report.operators)
     _print_costs(console, "Top kernels", report.kernels)
+    if report.kernels_untraced:
+        _heading(console, "No kernels")
+        _print_note(console, report.kernels_untraced)
 
 
 def print_findings(console: Console, judged: Judged) -> None:
@@ -94,6 +97,10 @@ def print_findings(console: Console, judged: Judged) -> None:
 def _heading(console: Console, title: str) -> None:
     console.print()
     console.print(plain(title, "bold"))
+
+
+def _print_note(console: Console, text: str) -> None:
+    show(console, Padding(plain(text, "dim"), (0, 0, 0, 2), expand=False))
 
 
 def _print_table(
@@ -193,4 +200,4 @@ def _print_comparison(console: Console, comparison: Comparison) -> None:
         rows.append(row(change.before_ns, change.after_ns, name))
     _print_table(console, ["before", "after", "change", "time in a step"], rows, (3,))
     if comparison.note:
-        console.print(plain(f"  Note: {comparison.note}", "dim"))
+        _print_note(console, f"Note: {comparison.note}")

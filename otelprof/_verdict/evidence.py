@@ -50,7 +50,7 @@ def select_evidence(run: Run) -> Evidence:
             excluded[key] = "unmarked"
         elif ranks[0].number in stalled or any(s.error or s.reason in _CUT_SHORT for s in ranks):
             excluded[key] = "cut short"
-        elif any(step.paused_ns > _PAUSE_SHARE * step.duration_ns for step in ranks):
+        elif any(s.disturbed or s.paused_ns > _PAUSE_SHARE * s.duration_ns for s in ranks):
             excluded[key] = "paused"
     whole = {key: ranks for key, ranks in by_step.items() if key not in excluded}
     excluded |= dict.fromkeys(_stubs(whole), "cut short")

@@ -91,6 +91,9 @@ class RankMeter:
         )
         if not measured.compilations and measured.phases_ns.get("compile"):
             measured.compilations = 1
+        measured.disturbed = names.WINDOW_CUT_SHORT in stated
+        if names.KERNELS_UNTRACED in stated:
+            self._run.kernels_untraced = str(stated[names.KERNELS_UNTRACED])
         self._run.steps.append(measured)
         add_costs(self._run.costs, slices)
         return measured

@@ -27,6 +27,8 @@ class Run(Struct, kw_only=True):
     costs: Costs = {}
     # Spans that were folded before they were sent, and so are missing from `costs`.
     folded: int = 0
+    # Why steps on a GPU have no kernels, and how to get them.
+    kernels_untraced: str | None = None
 
     def ranks(self) -> list[int]:
         return sorted({step.rank for step in self.steps} | {stall.rank for stall in self.stalls})

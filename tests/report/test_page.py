@@ -52,6 +52,12 @@ def test_the_views_are_drawn_and_work_together(open_report):
     assert (page.input_value("#rank"), int(page.input_value("#step"))) == ("1", step - 1)
 
 
+def test_the_reason_for_having_no_kernels_stands_in_for_them(open_report):
+    page = open_report(Job().state({"otelprof.kernels.untraced": "Ask for them"}))
+    assert page.inner_text("body").count("Ask for them") == 1
+    assert "Ask for them" in page.inner_text("#kernels")
+
+
 def test_markup_in_names_stays_text(open_report):
     page = open_report(Job(on(1, **{MARKUP: 60})), run_id=MARKUP, host=MARKUP + "{}")
     assert page.text_content("#run-name") == MARKUP and MARKUP in page.text_content("#findings")

@@ -39,6 +39,20 @@ def test_a_healthy_run_says_nothing_found(report, tmp_path):
     assert "nothing found" in report(Job().write(tmp_path / "run.jsonl")).lower()
 
 
+def test_the_reason_for_having_no_kernels_is_said_once(report, tmp_path):
+    path = Job().state({"otelprof.kernels.untraced": "Ask for them"}).write(tmp_path / "run.jsonl")
+    assert report(path).count("Ask for them") == 1
+    assert report(path, "--json")["runs"][0]["kernels_untraced"] == "Ask for them"
+    assert "No kernels" not in report(Job().write(tmp_path / "cpu.jsonl"))
+
+
+def test_saving_a_window_in_the_middle_of_a_step_is_nobodys_fault(report, tmp_path):
+    job = Job(on(2, lambda step: step == 20, forward=3000))
+    assert report(job.write(tmp_path / "slow.jsonl"), "--json")["findings"]
+    job.state({"otelprof.window.cut_short": "it was large"}, lambda step: step == 20)
+    assert report(job.write(tmp_path / "cut.jsonl"), "--json")["findings"] == []
+
+
 def test_a_baseline_can_fail_a_job(report, tmp_path):
     old = Job().write(tmp_path / "old.jsonl")
     new = Job(on(None, backward=20), seed=1).write(tmp_path / "new.jsonl")

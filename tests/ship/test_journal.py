@@ -16,6 +16,7 @@ from otelprof._spool.records import (
     BEGIN,
     END,
     HEAD,
+    NEXT_STEP,
     SEGMENT_BYTES,
     TYPE_BITS,
     Began,
@@ -78,6 +79,20 @@ def test_half_written_records_and_restarts_change_nothing(tmp_path, seed):
     # A copy into the mapping goes a word at a time at least.
     cuts = sorted(chance.sample(range(0, len(data), 8), 40))
     assert follow(tmp_path, data, cuts) == at_once
+
+
+def test_a_phase_that_was_never_ended_ends_with_its_step():
+    state = JournalState(identified=Identified(Identity(run_id="r"), True))
+    labels = {1: Label("phase: forward", "other", "forward"), 2: Label("epoch")}
+    threads = [Thread(1, 1, "main"), Thread(2, 2, "saver")]
+    begins = [(label << TYPE_BITS | BEGIN, lane, 20) for label, lane in ((1, 1), (2, 1), (1, 2))]
+    notes = [(Defined(labels, threads), 0, 1), (Began(0, 0, 1, 0), 0, 10)]
+    Assembler(state, 1000, None).feed([*notes, *begins, (NEXT_STEP, 0, 50)])
+    (phase,) = state.settling[0].ranges
+    assert (phase.label, phase.start_ns, phase.end_ns) == (labels[1], 20, 50)
+    assert dict(phase.attributes) == {"otelprof.unfinished": True}
+    still_open = {lane: [item.label for item in stack] for lane, stack in state.open_ranges.items()}
+    assert still_open == {1: [labels[2]], 2: [labels[1]]}
 
 
 STEPLESS = """

@@ -81,6 +81,13 @@ class Job:
                 plan = {**plan, part: plan[part] + ms} if part in plan else {part: ms, **plan}
         return plan
 
+    def state(self, attributes, when=lambda number: True):
+        """Put these attributes on the `rank` spans."""
+        for step, _ in (pair for steps in self.steps.values() for pair in steps):
+            if when(step.number):
+                step.detail.attributes += tuple(attributes.items())
+        return self
+
     def run(self):
         run = Run(name="simulated", world_size=self.ranks, roles=self.roles)
         for rank, steps in self.steps.items():

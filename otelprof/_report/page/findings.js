@@ -65,6 +65,10 @@ function showTables({ report }) {
     ]);
     showTable(kind, `Top ${kind}`, ["Name", "Self", "Share", "Total", "Calls"], rows);
   }
+  if (report.kernels_untraced) {
+    byId("kernels").replaceChildren(element("h2", "", "No kernels"), element("p", "caption", report.kernels_untraced));
+    byId("kernels").hidden = false;
+  }
 
   const phases = report.phases.map((row) => [
     row.phase,

@@ -167,6 +167,7 @@ class Assembler:
             elif state.recovering or state.stalled_at_ns is not None:
                 period.reason = "recovered"
             state.recovering, state.stalled_at_ns = False, None
+            ranges.end_phases(state, period.thread.lane, time_ns)
         self._close(time_ns)
 
     def _next_step(self, ended: int, time_ns: int) -> None:

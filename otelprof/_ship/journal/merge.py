@@ -30,9 +30,6 @@ def merge(
     """Changes `window`, and returns it."""
     if steps_before is not None:
         window.steps = [step for step in window.steps if step.number < steps_before]
-    for period in periods:
-        # The window has its own copies of what the journal had to fold.
-        period.folded_count = period.folded_ns = 0
     if periods:
         _Merger(window, periods, builder).merge(own_steps=steps_before is None)
     set_backlog_apart(window)
@@ -63,12 +60,21 @@ class _Merger:
         self._lanes: dict[Thread, Lane] = {}
         self._renamed: dict[tuple[Site, str, Lane], Site] = {}
         self._by_thread_id: dict[object, Lane] = {}
+        # The period in the middle of which the framework's profiler was stopped.
+        self._cut = next((p for p in periods if names.WINDOW_CUT_SHORT in p.attributes), None)
+        self._window_end_ns = max(
+            (work.end_ns for work in window.slices if work.site.lane.device == "cpu"), default=0
+        )
 
     def merge(self, own_steps: bool) -> None:
         window = self._window
         steps = self._pair_steps() if own_steps else {}
         self._map_lanes(steps)
         copies = self._pair_ranges()
+        if self._cut and (marker := steps.get(self._cut.serial)):
+            marker.end_ns = max(marker.end_ns, self._cut.end_ns + self._offset_ns)
+        for period in self._periods:
+            self._unfold(period, copies)
         if own_steps:
             window.steps = [
                 self._step(period, period.number, steps.get(period.serial))
@@ -93,6 +99,28 @@ class _Merger:
                         mark.time_ns = min(max(mark.time_ns, bounds.start_ns), bounds.end_ns - 1)
                     window.marks.append(mark)
 
+    def _unfold(self, period: Period, copies: dict[int, Slice]) -> None:
+        """The window has its own copies of the ranges that the journal folded, up to a cut."""
+        if period is not self._cut:
+            period.folded_count = period.folded_ns = 0
+        elif period.folded_count:
+            paired, titles = set(map(id, copies.values())), {i.label.name for i in period.ranges}
+            for work in self._window.slices:
+                own = work.site.kind == "range" and work.site.name in titles
+                if (
+                    own
+                    and id(work) not in paired
+                    and work.start_ns >= period.start_ns + self._offset_ns
+                ):
+                    period.folded_count = max(period.folded_count - 1, 0)
+                    period.folded_ns = max(period.folded_ns - (work.end_ns - work.start_ns), 0)
+
+    def _outlasts_window(self, item: RecordedRange) -> bool:
+        """Whether the range was open when the window ended, so that its copy ends too early."""
+        if self._cut and item.end_ns + self._offset_ns > self._window_end_ns:
+            return True
+        return item.end_ns > self._periods[-1].end_ns
+
     def _bounds(self, period: Period, step: Step | None) -> Period:
         """The period on the window's clock."""
         timed, offset_ns = (period, self._offset_ns) if step is None else (step, 0)
@@ -112,7 +140,11 @@ class _Merger:
                 step = min(found, key=lambda s: abs(s.start_ns - start_ns) + abs(s.end_ns - end_ns))
                 found.remove(step)
                 paired[period.serial] = step
-        pairs = [(p, paired[p.serial]) for p in self._periods if p.serial in paired]
+        pairs = [
+            (p, paired[p.serial])
+            for p in self._periods
+            if p.serial in paired and p is not self._cut
+        ]
         self._offset_ns = _line_up(list(pairs), self._offset_ns)
         return paired
 
@@ -186,14 +218,19 @@ class _Merger:
 
         pairs: list[tuple[RecordedRange, Slice]] = []
         uncertain = []
+        folded = any(period.folded_count for period in self._periods)
         for key, items in ours.items():
             # On one thread, equal counts pair up in order, whatever the clocks say.
             alone = key[0] is not None or len({item.thread.thread_id for item in items}) == 1
-            if alone and len(items) == len(theirs[key]):
-                pairs += zip(items, theirs[key], strict=True)
+            missing = len(items) - len(theirs[key])
+            # After a cut the window lacks the last ranges, and the journal may lack folded ones.
+            if alone and (missing >= 0 and not folded if self._cut else missing == 0):
+                pairs += zip(items, theirs[key], strict=False)
             else:
                 uncertain.append(key)
-        ended = [(item, work) for item, work in pairs if item.end_ns]
+        ended = [
+            (item, work) for item, work in pairs if item.end_ns and not self._outlasts_window(item)
+        ]
         self._offset_ns = _line_up(list(ended), self._offset_ns)
         for key in uncertain:
             pairs += self._pair_by_time(ours[key], theirs[key])
@@ -245,7 +282,6 @@ class _Merger:
             key = (site, name, lane)
             copy.site = self._renamed.get(key) or replace(site, name=name, lane=lane)
             self._renamed[key] = copy.site
-        if item.end_ns > self._periods[-1].end_ns:
-            # The window's end cut the copy short.
+        if self._outlasts_window(item):
             copy.end_ns = max(copy.end_ns, item.end_ns + self._offset_ns)
         copy.detail = _joined(copy.detail, self._builder.detail(item, copy.end_ns, lane))

@@ -89,6 +89,13 @@ def file_range(state: JournalState, item: RecordedRange) -> None:
         fold_all_but(period, MAX_RANGES // 2, _worth_in_step)
 
 
+def end_phases(state: JournalState, lane: int, time_ns: int) -> None:
+    """End a lane's open phases with its step. A signal's exception can skip a phase's own end."""
+    for item in state.open_ranges.get(lane, [])[::-1]:
+        if item.label.phase is not None:
+            close_range(state, item.label, lane, time_ns, ((names.UNFINISHED, True),))
+
+
 def abandon(state: JournalState, stack: list[RecordedRange]) -> None:
     """End ranges whose real end will never be known."""
     for item in reversed(stack):
