@@ -9,6 +9,10 @@ import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from google.protobuf.json_format import MessageToDict
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from otelprof._otlp.otlp_json import to_json
 from otelprof._otlp.quiet_grpc import grpc
 from otelprof._otlp.receiver import limits
 from otelprof._traces.wire import delimited
@@ -75,6 +79,11 @@ def main() -> None:
                 process.terminate()
             peak_mb = int(re.findall(r"VmHWM:\s*(\d+)", memory)[0]) / 1000
             print(f"{name:<30} {side} {status!s:<19} {seconds:4.1f} s {peak_mb:5.0f} MB")
+    message = ExportTraceServiceRequest.FromString(_requests()["the most attributes"])
+    for encode in (to_json, MessageToDict):
+        started = time.process_time()
+        encode(message)
+        print(f"the most attributes, by {encode.__name__}: {time.process_time() - started:.1f} s")
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def _ids_as_base64(item: dict[str, Any]) -> dict[str, Any]:
     return item
 
 
-# protobuf's own `MessageToDict` takes several times as long, and the ids would need a second pass.
+# protobuf's own `MessageToDict` is slower and larger: see benchmarks/receive_limits.py.
 def _plain(message: Message) -> dict[str, Any]:
     item = {}
     for field, value in message.ListFields():

@@ -181,6 +181,19 @@ def test_a_proxy_tunnels_with_its_own_credentials(protocol, tls, authority, monk
     assert "proxy-authorization" not in server.calls[0].headers
 
 
+@both
+def test_a_proxy_that_refuses_the_tunnel_is_named(protocol, monkeypatch):
+    def refuse(sock):
+        sock.recv(4096)
+        sock.sendall(b"HTTP/1.1 403 Forbidden\r\n\r\n")
+
+    with TcpServer(refuse) as proxy:
+        monkeypatch.setenv("HTTPS_PROXY", f"http://me:s3cr3t@127.0.0.1:{proxy.port}")
+        result = deliver(REQUEST, "https://collector.invalid:4317", protocol=protocol)
+    assert_kept(result, "HTTPS_PROXY")
+    assert "403" in result.problem and "s3cr3t" not in result.problem
+
+
 def test_plain_http_is_handed_to_the_proxy(monkeypatch):
     with FaultyReceiver("http") as proxy:
         monkeypatch.setenv("http_proxy", f"me:pw@127.0.0.1:{proxy.port}")

@@ -135,6 +135,13 @@ def test_every_member_of_a_compressed_body_is_read(receiver):  # noqa: F811
     assert [request.spans for request in receiver.requests] == [4, 2]
 
 
+def test_too_many_chunks_or_a_long_body_are_refused_unread(receiver):  # noqa: F811
+    url, chunked = receiver.http_endpoint, PROTOBUF | {"Transfer-Encoding": "chunked"}
+    assert post(url, b"1\r\n\0\r\n" * (limits.MAX_CHUNKS + 1), chunked) == 413
+    assert post(url, b"", PROTOBUF | {"Content-Length": limits.MAX_REQUEST_BYTES + 1}) == 413
+    assert post(url, b"", PROTOBUF) == 200
+
+
 def _nested(content, *tags):
     for tag in reversed(tags):
         content = delimited(bytes([tag]), content)

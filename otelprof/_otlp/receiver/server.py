@@ -1,5 +1,6 @@
 """A small OTLP receiver on loopback, for gRPC and HTTP."""
 
+import os
 import threading
 import zlib
 from collections.abc import Callable
@@ -61,7 +62,7 @@ class Receiver:
                 (HOST, http_port), {"/v1/traces": traces, "/v1/metrics": metrics}
             )
         except OSError as error:
-            raise _cannot_listen("HTTP", http_port, error.strerror) from None
+            raise _cannot_listen("HTTP", http_port, os.strerror(error.errno or 0)) from None
         self._workers = ThreadPoolExecutor(4, "otelprof-receiver")
         self._grpc = grpc.server(
             self._workers,
@@ -78,18 +79,16 @@ class Receiver:
         try:
             grpc_port = self._grpc.add_insecure_port(f"{HOST}:{grpc_port}")
         except RuntimeError:
-            self._http.server_close()
+            self._http.close()
             raise _cannot_listen("gRPC", grpc_port, "it is in use or not allowed") from None
         self.grpc_endpoint = f"http://{HOST}:{grpc_port}"
-        self.http_endpoint = f"http://{HOST}:{self._http.server_address[1]}/v1/traces"
+        self.http_endpoint = f"http://{HOST}:{self._http.port}/v1/traces"
         self._grpc.start()
-        threading.Thread(target=self._http.serve_forever, args=(0.1,), daemon=True).start()
 
     def close(self) -> None:
         """No callback runs after this returns."""
         stopped = self._grpc.stop(_GRACE_S)
-        self._http.shutdown()
-        self._http.server_close()
+        self._http.close()
         stopped.wait()
         with self._lock:
             self._closed = True
@@ -106,9 +105,8 @@ class Receiver:
         kind: type[Message],
         callback: Callable[[Any], object],
         body: bytes,
-        *,
-        as_json: bool = False,
-        compressed: bool = False,
+        as_json: bool,
+        compressed: bool,
     ) -> None:
         """One request at a time is unpacked, which bounds the memory that they take together."""
         if not self._lock.acquire(timeout=_MAX_WAIT_S):
@@ -142,7 +140,7 @@ def _cannot_listen(protocol: str, port: int, reason: str | None) -> UsageError:
 def _service(name: str, route: Route) -> grpc.GenericRpcHandler:
     def export(body: bytes, context: grpc.ServicerContext) -> bytes:
         try:
-            route(body)
+            route(body, False, False)
             return b""
         except Refusal as refusal:
             code, reason = _GRPC_CODES[refusal.status], refusal.reason

@@ -1,68 +1,55 @@
-"""One kept-alive HTTP connection, on which a whole exchange has one deadline."""
+"""HTTP through `requests`, with one deadline for a whole exchange."""
 
 import contextlib
-import http.client
 import socket
 import ssl
 import threading
+import zlib
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import SplitResult
 
-from otelprof._core.destination.endpoint import basic_authorization
-from otelprof._otlp.transports.proxies import address_of, authority_of, proxy_for
+import requests
+import urllib3
+from requests.adapters import HTTPAdapter
+
 from otelprof._otlp.transports.responses import MAX_RESPONSE_BYTES
-
-
-class ProxyError(OSError):
-    pass
 
 
 class Answer(NamedTuple):
     status: int
-    headers: http.client.HTTPMessage
-    # Cut at MAX_RESPONSE_BYTES.
+    headers: Mapping[str, str]
+    # Decompressed, and cut at MAX_RESPONSE_BYTES.
     body: bytes
 
 
-def origin_of(url: SplitResult) -> tuple[str, str, int]:
-    return url.scheme, *address_of(url)
+class Connection(HTTPAdapter):
+    """For one origin. Unlike a session, it follows no redirect and reads no `.netrc`."""
 
-
-class Connection:
-    def __init__(self, url: SplitResult, tls: ssl.SSLContext | None) -> None:
-        self.origin = origin_of(url)
-        self._url = url
-        self._tls = tls
-        try:
-            self._proxy = proxy_for(url, url.scheme, "all")
-        except ValueError as error:
-            raise ProxyError(str(error)) from None
-        self._http = http.client.HTTPConnection(*address_of(url))
-        self._http.auto_open = False
+    def __init__(self, tls: ssl.SSLContext | None, proxy: SplitResult | None) -> None:
+        self._tls, self._proxies = tls, {"all": proxy.geturl()} if proxy else {}
         # A second handle on the socket, which stays valid when TLS takes over the first.
         self._handle: socket.socket | None = None
-        self._expired = threading.Event()
+        self._expired = self._used = False
+        super().__init__()
 
-    def post(
-        self, url: SplitResult, headers: Mapping[str, str], body: bytes, timeout_s: float
-    ) -> Answer:
-        """Raises OSError (TimeoutError at the deadline) or HTTPException."""
-        # A socket's timeout starts again at each byte, so it never stops a peer that drips.
-        self._expired.clear()
+    def post(self, url: str, headers: Mapping[str, str], body: bytes, timeout_s: float) -> Answer:
+        """Raises OSError, which is a TimeoutError at the deadline."""
+        encoded = {name: value.encode() for name, value in headers.items()}
+        request = requests.Request("POST", url, encoded, data=body).prepare()
+        # The library's timeout starts again at each byte, so it never stops a peer that drips.
         watchdog = threading.Timer(timeout_s, self._expire)
-        watchdog.daemon = True
+        watchdog.daemon, self._expired = True, False
         watchdog.start()
         try:
-            if self._http.sock is not None:
-                # The receiver may have closed the connection while it was idle.
-                with contextlib.suppress(ConnectionError, ssl.SSLEOFError):
-                    return self._exchange(url, headers, body)
-            self._connect(timeout_s)
-            return self._exchange(url, headers, body)
-        except (OSError, http.client.HTTPException):
-            self.close()
-            if self._expired.is_set():
+            if self._used:
+                # A firewall may have forgotten the connection while it was idle.
+                with contextlib.suppress(requests.ConnectionError):
+                    return self._exchange(request, timeout_s)
+            self._used = True
+            return self._exchange(request, timeout_s)
+        except OSError as error:
+            if self._expired or isinstance(error, requests.Timeout):
                 raise TimeoutError from None
             raise
         finally:
@@ -70,72 +57,62 @@ class Connection:
             watchdog.join()
 
     def close(self) -> None:
-        self._http.close()
+        super().close()
+        self._watch(None)
+
+    def build_connection_pool_key_attributes(self, *args: Any, **options: Any) -> Any:
+        host, _ = super().build_connection_pool_key_attributes(*args, **options)
+        return host, {"ssl_context": self._tls} if self._tls else {}
+
+    def cert_verify(self, conn: Any, *_: Any, **__: Any) -> None:
+        """Called with each request's pool. The context has the certificates, so none are added."""
+        watch = self._watch
+
+        class Watched(type(conn).ConnectionCls):  # type: ignore[misc]
+            def _new_conn(self) -> Any:
+                watch((sock := super()._new_conn()).dup())
+                return sock
+
+            def request(self, *args: Any, **options: Any) -> None:
+                # A receiver can refuse a large body unread, and hang up. Its answer counts.
+                with contextlib.suppress(ConnectionError, ssl.SSLEOFError):
+                    super().request(*args, **options)
+
+        conn.ConnectionCls = Watched
+
+    def _exchange(self, request: requests.PreparedRequest, timeout_s: float) -> Answer:
+        if self._expired:
+            raise TimeoutError
+        with self.send(request, stream=True, timeout=timeout_s, proxies=self._proxies) as response:
+            if self._expired:
+                raise TimeoutError  # What looks like the end of the headers is our own doing.
+            body = b""
+            # The status has settled the matter, even if the body never ends.
+            with contextlib.suppress(urllib3.exceptions.HTTPError, zlib.error):
+                raw = response.raw.read(MAX_RESPONSE_BYTES)
+                zipped = response.headers.get("content-encoding", "").lower() == "gzip"
+                body = zlib.decompressobj(31).decompress(raw, MAX_RESPONSE_BYTES) if zipped else raw
+        return Answer(response.status_code, response.headers, body)
+
+    def _watch(self, handle: socket.socket | None) -> None:
         if self._handle is not None:
             self._handle.close()
-            self._handle = None
+        self._handle = handle
+        if self._expired:
+            self._expire()
 
     def _expire(self) -> None:
-        self._expired.set()
+        self._expired = True
         if handle := self._handle:
             with contextlib.suppress(OSError):
                 handle.shutdown(socket.SHUT_RDWR)
 
-    def _check_deadline(self) -> None:
-        if self._expired.is_set():
-            raise TimeoutError
 
-    def _connect(self, timeout_s: float) -> None:
-        self.close()
-        self._check_deadline()
-        try:
-            plain = socket.create_connection(address_of(self._proxy or self._url), timeout_s)
-        except OSError as error:
-            if self._proxy:
-                raise ProxyError(error.strerror or str(error)) from None
-            raise
-        self._http.sock, self._handle = plain, plain.dup()
-        self._check_deadline()
-        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if self._tls:
-            if self._proxy:
-                self._tunnel(plain)
-            self._http.sock = self._tls.wrap_socket(plain, server_hostname=self._url.hostname)
-        # From here on the watchdog keeps the time, for this exchange and later ones.
-        self._http.sock.settimeout(None)
-
-    def _proxy_headers(self) -> dict[str, str]:
-        authorization = basic_authorization(self._proxy) if self._proxy else None
-        return {"proxy-authorization": authorization} if authorization else {}
-
-    def _tunnel(self, plain: socket.socket) -> None:
-        target = authority_of(self._url)
-        headers = {"host": target, **self._proxy_headers()}
-        lines = [f"CONNECT {target} HTTP/1.1", *map(": ".join, headers.items()), "", ""]
-        plain.sendall("\r\n".join(lines).encode())
-        with http.client.HTTPResponse(plain, method="CONNECT") as response:
-            response.begin()
-            if response.status != 200:
-                raise ProxyError(f"it answered HTTP {response.status}")
-
-    def _exchange(self, url: SplitResult, headers: Mapping[str, str], body: bytes) -> Answer:
-        host = url.netloc.rpartition("@")[2]
-        target = (url.path or "/") + (f"?{url.query}" if url.query else "")
-        headers = {"host": host, **headers}
-        if self._proxy and not self._tls:
-            target = f"http://{host}{target}"
-            headers |= self._proxy_headers()
-        encoded = {name: value.encode() for name, value in headers.items()}
-        # A receiver can refuse a large body before it has read it, and hang up. Its answer counts.
-        with contextlib.suppress(ConnectionError, ssl.SSLEOFError):
-            self._http.request("POST", target, body, encoded)
-        with self._http.getresponse() as response:
-            self._check_deadline()
-            content = b""
-            # The status has settled the matter, even if the body never ends.
-            with contextlib.suppress(OSError, http.client.HTTPException):
-                content = response.read(MAX_RESPONSE_BYTES)
-            reusable = response.isclosed() and response.status < 300 and not response.will_close
-        if not reusable or self._expired.is_set():
-            self.close()
-        return Answer(response.status, response.headers, content)
+def root_cause(error: BaseException) -> BaseException:
+    """The error of the socket or of TLS, which the libraries wrap several times."""
+    while type(error).__module__.startswith(("requests", "urllib3")):
+        inner = (error.__cause__, *error.args, error.__context__)
+        if not (causes := [item for item in inner if isinstance(item, BaseException)]):
+            break
+        error = causes[0]
+    return error

@@ -23,6 +23,7 @@ _METHODS = {
 _COMPRESSIONS = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
 # grpcio's words for an answer that has an HTTP status and no gRPC status, as a proxy's has.
 _HTTP_STATUS = re.compile(r"http2 header with status: (\d{3})")
+_NOT_CONNECTED = ("failed to connect", "dns resolution", "errors resolving")
 _UNAUTHORIZED = {"UNAUTHENTICATED", "PERMISSION_DENIED"}
 _RETRYABLE = {
     "CANCELLED",
@@ -54,9 +55,9 @@ class GrpcTransport:
         try:
             channel = self._channel = self._channel or self._open_channel()
         except OSError as error:
-            return Retry(self._problems.unusable_certificates(str(error)))
+            return self._problems.failed("unusable files", str(error))
         except ValueError as error:
-            return Retry(self._problems.proxy_failed(str(error)))
+            return self._problems.failed("proxy", str(error))
         export: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(self._method)
         try:
             response = export(request.body, timeout=self._destination.timeout_s, metadata=metadata)
@@ -117,12 +118,18 @@ class GrpcTransport:
         if code == "DEADLINE_EXCEEDED" and "deadline exceeded" in detail.lower():
             return problems.no_answer()
         if code in _RETRYABLE or code == "RESOURCE_EXHAUSTED":
-            return Retry(self._explain(code, detail), delay_s or 0.0)
+            words = detail.lower()
+            if words.startswith(("stream removed", "socket closed", "recvmsg", "sendmsg")):
+                return problems.failed("hung up")
+            # gRPC reports every failure to connect as UNAVAILABLE, with the cause only in words.
+            if code == "UNAVAILABLE" and words.startswith(_NOT_CONNECTED):
+                return problems.diagnose(detail, self._proxied)
+            return Retry(problems.answered(code, detail), delay_s or 0.0)
         # These codes are the library's own: no gRPC server has judged the data.
         if detail == "No status received":
-            return Retry(problems.wrong_protocol())
+            return problems.failed("wrong protocol")
         if "RST_STREAM" in detail or detail.startswith("Stream removed"):
-            return Retry(problems.hung_up())
+            return problems.failed("hung up")
         if code in _UNAUTHORIZED:
             return problems.unauthorized(code, detail)
         if code in ("UNIMPLEMENTED", "NOT_FOUND"):
@@ -135,38 +142,6 @@ class GrpcTransport:
             advice = "check that it passes gRPC on, or set the protocol to http/protobuf"
             return Retry(self._problems.answered(f"HTTP {status}", "", advice))
         return self._problems.http_error(status, retry_after_s=delay_s)
-
-    def _explain(self, code: str, detail: str) -> str:
-        """gRPC reports every failure to connect as UNAVAILABLE, with the cause only in words."""
-        problems, words = self._problems, detail.lower()
-        if words.startswith(("stream removed", "socket closed", "recvmsg", "sendmsg")):
-            return problems.hung_up()
-        connecting = words.startswith(("failed to connect", "dns resolution", "errors resolving"))
-        if code != "UNAVAILABLE" or not connecting:
-            return problems.answered(code, detail)
-        cause = detail.rpartition("last error: ")[2]
-        unconnected = "resol" in words or "connection refused" in words
-        if self._proxied and (unconnected or "proxy" in words):
-            return problems.proxy_failed(cause)
-        if unconnected:
-            return problems.unknown_host() if "resol" in words else problems.nothing_listening()
-        if "http1.x" in words or "expected settings frame" in words or "alpn" in words:
-            return problems.wrong_protocol()
-        if "wrong_version_number" in words:
-            return problems.expects_plain_text()
-        if "has expired" in words:
-            return problems.expired()
-        if "certificate_verify_failed" in words or "signature failure" in words:
-            return problems.untrusted(detail.removesuffix(": OK").rpartition(":")[2])
-        if "hostname verification" in words or "peer name" in words:
-            return problems.wrong_name()
-        if "create security handshaker" in words:
-            return problems.unusable_certificates("gRPC could not load them")
-        if "alert" in words:
-            return problems.wants_client_certificate()
-        if any(sign in words for sign in ("closed", "reset", "end of tcp", "broken pipe")):
-            return problems.hung_up()
-        return problems.unreachable(cause)
 
 
 def _content(path: str | None) -> bytes | None:

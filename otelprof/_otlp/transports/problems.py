@@ -15,6 +15,43 @@ _MAX_QUOTE = 300
 # Hiding anything shorter would garble the text and protect nothing.
 _SHORTEST_SECRET = 3
 
+_SENTENCES = {
+    "nothing listening": "nothing is listening at {where}; "
+    "start the receiver, or set the endpoint (OTEL_EXPORTER_OTLP_ENDPOINT)",
+    "unknown host": "the host name of {where} does not resolve; check the endpoint",
+    "wrong protocol": "{where} does not speak OTLP over {spoken}; set the protocol to {other}, "
+    "or use the receiver's {spoken} port (usually {port})",
+    "expects TLS": "{where} expects TLS; start the endpoint with https://",
+    "expects plain text": "{where} does not speak TLS; start the endpoint with http://",
+    "untrusted": BAD_CERTIFICATE + " {where} is not trusted ({detail}); "
+    "set OTEL_EXPORTER_OTLP_CERTIFICATE to its authority's PEM file",
+    "wrong name": BAD_CERTIFICATE + " {where} is for another host; "
+    "use a name that it lists in the endpoint",
+    "expired": BAD_CERTIFICATE + " {where} has expired; renew it, or check this clock",
+    "client certificate": "{where} refused the TLS handshake; {client}",
+    "unusable files": "the TLS files cannot be used ({detail}); check "
+    "OTEL_EXPORTER_OTLP_CERTIFICATE, and that _CLIENT_CERTIFICATE and _CLIENT_KEY match",
+    "hung up": "{where} closed the connection without an answer; if that goes on, "
+    "check the protocol, and {tls}",
+    "proxy": "the proxy did not connect to {where} ({detail}); "
+    "check HTTPS_PROXY and HTTP_PROXY, or add the host to NO_PROXY",
+    "unreachable": "cannot send to {where}: {detail}",
+}
+# How gRPC, OpenSSL and Python describe each failure to connect. The first that matches counts.
+_SYMPTOMS = {
+    "wrong name": r"hostname verification|peer name|mismatch, certificate is not valid",
+    "unknown host": r"dns resolution|errors resolving|^gaierror",
+    "nothing listening": r"connection refused",
+    "expects TLS": r"^BadStatusLine: \x15\x03",
+    "wrong protocol": r"http1\.x|expected settings frame|alpn|^BadStatusLine|^UnknownProtocol",
+    "expects plain text": r"wrong_version_number|record_layer_failure",
+    "expired": r"has expired",
+    "untrusted": r"certificate_verify_failed|signature failure",
+    "unusable files": r"create security handshaker",
+    "client certificate": r"alert",
+    "hung up": r"closed|reset|aborted|end of tcp|broken pipe|^SSLEOFError",
+}
+
 
 class Problems:
     def __init__(self, destination: Destination) -> None:
@@ -53,7 +90,7 @@ class Problems:
         if code in (404, 405, 501):
             return self.unsupported(status, detail)
         if code == 407:
-            return Retry(self.proxy_failed("it wants a user and password"))
+            return self.failed("proxy", "it wants a user and password")
         return Refused(self.answered(status, detail))
 
     def unauthorized(self, status: str, detail: str) -> Refused:
@@ -74,15 +111,6 @@ class Problems:
             return Accepted(rejected, f"{self._where} rejected part of a request: {reason}")
         return Accepted(0, f"{self._where} warns: {self.quote(message)}" if message else None)
 
-    def nothing_listening(self) -> str:
-        return (
-            f"nothing is listening at {self._where}; "
-            "start the receiver, or set the endpoint (OTEL_EXPORTER_OTLP_ENDPOINT)"
-        )
-
-    def unknown_host(self) -> str:
-        return f"the host name of {self._where} does not resolve; check the endpoint"
-
     def no_answer(self) -> Retry:
         return Retry(
             f"{self._where} did not answer within {self._destination.timeout_s:g} s; "
@@ -90,67 +118,32 @@ class Problems:
             timed_out=True,
         )
 
-    def wrong_protocol(self) -> str:
-        if self._destination.protocol == "grpc":
-            spoken, other, port = "gRPC", "http/protobuf", GRPC_PORT
-        else:
-            spoken, other, port = "HTTP", "grpc", HTTP_PORT
-        return (
-            f"{self._where} does not speak OTLP over {spoken}; set the protocol to {other}, "
-            f"or use the receiver's {spoken} port (usually {port})"
+    def failed(self, fault: str, detail: str = "") -> Retry:
+        """A request that never reached the receiver. `fault` is a key of `_SENTENCES`."""
+        destination, grpc = self._destination, self._destination.protocol == "grpc"
+        client = "set OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and _CLIENT_KEY for mutual TLS"
+        if destination.client_certificate:
+            client = "check that it trusts OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE"
+        sentence = _SENTENCES[fault].format(
+            where=self._where,
+            detail=self.quote(detail),
+            spoken="gRPC" if grpc else "HTTP",
+            other="http/protobuf" if grpc else "grpc",
+            port=GRPC_PORT if grpc else HTTP_PORT,
+            client=client,
+            tls=client if destination.tls else "whether it expects TLS (https://)",
         )
+        return Retry(sentence)
 
-    def expects_tls(self) -> str:
-        return f"{self._where} expects TLS; start the endpoint with https://"
-
-    def expects_plain_text(self) -> str:
-        return f"{self._where} does not speak TLS; start the endpoint with http://"
-
-    def untrusted(self, detail: str) -> str:
-        return (
-            f"{BAD_CERTIFICATE} {self._where} is not trusted ({self.quote(detail)}); "
-            "set OTEL_EXPORTER_OTLP_CERTIFICATE to its authority's PEM file"
-        )
-
-    def wrong_name(self) -> str:
-        return (
-            f"{BAD_CERTIFICATE} {self._where} is for another host; "
-            "use a name that it lists in the endpoint"
-        )
-
-    def expired(self) -> str:
-        return f"{BAD_CERTIFICATE} {self._where} has expired; renew it, or check this clock"
-
-    def wants_client_certificate(self) -> str:
-        return f"{self._where} refused the TLS handshake; {self._client_certificate_advice()}"
-
-    def unusable_certificates(self, detail: str) -> str:
-        return (
-            f"the TLS files cannot be used ({self.quote(detail)}); check "
-            "OTEL_EXPORTER_OTLP_CERTIFICATE, and that _CLIENT_CERTIFICATE and _CLIENT_KEY match"
-        )
-
-    def hung_up(self) -> str:
-        advice = (
-            f"check the protocol, and {self._client_certificate_advice()}"
-            if self._destination.tls
-            else "check the protocol, and whether it expects TLS (https://)"
-        )
-        return f"{self._where} closed the connection without an answer; if that goes on, {advice}"
-
-    def proxy_failed(self, detail: str) -> str:
-        return (
-            f"the proxy did not connect to {self._where} ({self.quote(detail)}); "
-            "check HTTPS_PROXY and HTTP_PROXY, or add the host to NO_PROXY"
-        )
-
-    def unreachable(self, detail: str) -> str:
-        return f"cannot send to {self._where}: {self.quote(detail)}"
-
-    def _client_certificate_advice(self) -> str:
-        if self._destination.client_certificate:
-            return "check that it trusts OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE"
-        return "set OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and _CLIENT_KEY for mutual TLS"
+    def diagnose(self, words: str, proxied: bool = False) -> Retry:
+        """The same, from the words of the library that could not connect."""
+        found = (fault for fault, signs in _SYMPTOMS.items() if re.search(signs, words, re.I))
+        fault, cause = next(found, "unreachable"), words.rpartition("last error: ")[2]
+        if proxied and (fault in ("unknown host", "nothing listening") or "proxy" in words.lower()):
+            fault = "proxy"
+        elif fault == "untrusted":
+            cause = re.sub(r"(: OK| \(_ssl\.c:\d+\))$", "", words).rpartition(":")[2]
+        return self.failed(fault, cause)
 
 
 def _secret_pattern(destination: Destination, others: Iterable[str]) -> re.Pattern[str] | None:

@@ -11,15 +11,22 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExportResult
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 from otelprof._core.destination import Destination
 from otelprof._core.request import Request
+from otelprof._otlp.decode import attributes_of
 from otelprof._otlp.transports.outcome import Accepted, Outcome, Retry
 from otelprof._otlp.transports.problems import Problems
-from otelprof._otlp.transports.sdk_spans import readable_spans
 
 _CONSOLE = "opentelemetry.sdk.trace.export:ConsoleSpanExporter"
+_SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 
 _Result = concurrent.futures.Future[Outcome]
 
@@ -73,7 +80,7 @@ class SdkTransport:
                 doing = "could not be built"
                 self._exporter = self._build(factory)
             doing = "raised"
-            result = self._exporter.export(readable_spans(request))
+            result = self._exporter.export(_readable_spans(request))
         except BaseException as error:  # `sys.exit` in the user's code too
             cause = self._quote(f"{type(error).__name__}: {error}")
             return Retry(f"the exporter {self._name} {doing}: {cause}")
@@ -97,3 +104,44 @@ def _import(name: str) -> Any:
             sys.path.append(os.getcwd())
     importlib.invalidate_caches()
     return functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
+
+
+def _readable_spans(request: Request) -> list[ReadableSpan]:
+    spans: list[ReadableSpan] = []
+    for group in ExportTraceServiceRequest.FromString(request.body).resource_spans:
+        resource = Resource(attributes_of(group.resource.attributes), group.schema_url)
+        for scoped in group.scope_spans:
+            scope = InstrumentationScope(scoped.scope.name, scoped.scope.version, scoped.schema_url)
+            spans += (_readable(span, resource, scope) for span in scoped.spans)
+    return spans
+
+
+def _context(trace_id: bytes, span_id: bytes, is_remote: bool = False) -> SpanContext:
+    return SpanContext(
+        int.from_bytes(trace_id, "big"), int.from_bytes(span_id, "big"), is_remote, _SAMPLED
+    )
+
+
+def _readable(span: Span, resource: Resource, scope: InstrumentationScope) -> ReadableSpan:
+    code = StatusCode(span.status.code)
+    return ReadableSpan(
+        name=span.name,
+        context=_context(span.trace_id, span.span_id),
+        parent=_context(span.trace_id, span.parent_span_id) if span.parent_span_id else None,
+        resource=resource,
+        attributes=attributes_of(span.attributes),
+        events=[
+            Event(event.name, attributes_of(event.attributes), event.time_unix_nano)
+            for event in span.events
+        ],
+        links=[
+            Link(_context(link.trace_id, link.span_id, True), attributes_of(link.attributes))
+            for link in span.links
+        ],
+        # OTLP counts kinds from UNSPECIFIED, and the SDK from INTERNAL.
+        kind=SpanKind(max(span.kind - 1, 0)),
+        status=Status(code, span.status.message if code is StatusCode.ERROR else None),
+        start_time=span.start_time_unix_nano,
+        end_time=span.end_time_unix_nano,
+        instrumentation_scope=scope,
+    )
