@@ -131,7 +131,8 @@ def test_every_member_of_a_compressed_body_is_read(receiver):  # noqa: F811
     for damaged in (member + member[:-9], member + b"junk"):
         assert post(url, damaged, PROTOBUF | GZIP) == 400
     assert post(url, gzip.compress(b"") * limits.MAX_GZIP_MEMBERS + member, PROTOBUF | GZIP) == 413
-    assert post(url, body, PROTOBUF | {"Transfer-Encoding": "gzip, chunked"}) == 411
+    chunks = b"%x\r\n%b\r\n0\r\n\r\n" % (len(member), member)
+    assert post(url, chunks, PROTOBUF | {"Transfer-Encoding": "gzip, chunked"}) == 411
     assert [request.spans for request in receiver.requests] == [4, 2]
 
 
