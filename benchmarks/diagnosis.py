@@ -14,7 +14,7 @@ from benchmarks.surroundings import surroundings
 from otelprof._otlp.decode import scopes_of
 from otelprof._otlp.otlp_json import to_json
 from otelprof._report.load import load_runs
-from otelprof._spool.survey import spools_in
+from otelprof._spool.documents import spools_in
 from otelprof._verdict.verdict import reach_verdict
 
 STALL_TIMEOUT_S = 4

@@ -9,7 +9,8 @@ import psutil
 
 from benchmarks.results import Result, show
 from benchmarks.surroundings import surroundings
-from otelprof._spool.survey import survey
+from otelprof._spool.documents import spools_in
+from otelprof._spool.folder import file_sizes
 
 _MB = 1e6
 _TORCH_JOB = """
@@ -75,7 +76,7 @@ def million_steps(steps: int = 1_000_000, rate: int = 2000) -> list[Result]:
             time.sleep(1)
             if children := job.children():
                 both = (job, children[0])
-                disk = sum(spool.bytes for spool in survey(around.spools))
+                disk = sum(sum(file_sizes(spool).values()) for spool in spools_in(around.spools))
                 memory = [process.memory_info().rss / _MB for process in both]
                 samples.append((*memory, *(process.num_fds() for process in both), disk / _MB))
         job.communicate(b"\n")

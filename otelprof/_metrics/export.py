@@ -65,9 +65,9 @@ class MetricsExporter:
         stored: tuple[Totals, ReservedFile] | None = None,
     ) -> JobMetrics:
         """`stored` has totals that the caller checkpoints, and a file for what was exported."""
-        if not self.enabled:
-            return JobMetrics(None, (), self._attend_to)
         totals, exports_file = stored or (Totals(), None)
+        if not self.enabled:
+            return JobMetrics(Meters(totals), (), lambda job: job.closed.set())
         totals.temporality = totals.temporality or self._destination.metrics.temporality
         meters = Meters(totals, exports_file)
         resource = resource_of(identity, {}) + resource
@@ -130,7 +130,7 @@ class MetricsExporter:
         problem = None
         try:
             with guard("exporting metrics"):
-                behind = [job for job in jobs if job.meters and job.meters.repeats]
+                behind = [job for job in jobs if job.meters.repeats]
                 problem = self._export(jobs) or self._export(behind)
         finally:
             for job in ending:
@@ -143,7 +143,7 @@ class MetricsExporter:
         """One attempt. Returns the problem, if another attempt could succeed."""
         outcome, until = self._standing
         if time.monotonic() >= until:
-            encoded = {job.meters: body for job in jobs if job.meters and (body := self._body(job))}
+            encoded = {job.meters: body for job in jobs if (body := self._body(job))}
             if not encoded:
                 return None
             outcome = self._send(list(encoded.values()))
@@ -162,7 +162,7 @@ class MetricsExporter:
         from otelprof._metrics.sdk_data import metrics_data
 
         with guard("collecting metrics"):
-            if job.meters is not None and not job.abandoned:
+            if not job.abandoned:
                 data = metrics_data(job.resource, job.meters.collect())
                 if self._destination.exporter == "console":
                     return data.to_json(indent=None).encode()

@@ -18,14 +18,14 @@ _MAX_DEVICES = 64
 
 
 class JobMetrics:
-    """`meters` is None where metrics are off. `wake` has the hub look at the flags.
+    """`wake` has the exporter look at the flags.
 
     If they are `checkpointed`, only what the owner has published is exported.
     """
 
     def __init__(
         self,
-        meters: Meters | None,
+        meters: Meters,
         resource: Attributes,
         wake: Callable[["JobMetrics"], None],
         checkpointed: bool = False,
@@ -39,23 +39,21 @@ class JobMetrics:
         # Why the last export has to be tried again.
         self.problem: str | None = None
         self.closed = threading.Event()
-        # Clear while the hub waits for `publish`.
+        # Clear while the exporter waits for `publish`.
         self.published = threading.Event()
         self.published.set()
         self._wake, self._checkpointed = wake, checkpointed
         self._ranges = RangeLabels()
         self._devices: set[str | bool] = set()
-        if meters is not None:
-            _start_at_zero(meters)
-            for name, labels in (*meters.totals.histograms, *meters.totals.gauges):
-                if name == metric.RANGE_DURATION.name:
-                    self._ranges.of(str(labels[0]))
-                elif name == metric.MEMORY_PEAK.name:
-                    self._devices.update(labels)
+        _start_at_zero(meters)
+        for name, labels in (*meters.totals.histograms, *meters.totals.gauges):
+            if name == metric.RANGE_DURATION.name:
+                self._ranges.of(str(labels[0]))
+            elif name == metric.MEMORY_PEAK.name:
+                self._devices.update(labels)
 
     def record_step(self, step: StepRecord, exemplar: tuple[bytes, bytes] | None) -> None:
-        if (meters := self.meters) is None:
-            return
+        meters = self.meters
         with _RECORDING, meters.lock:
             _count_step(meters, step)
             ranges_ns: dict[str, int] = {}
@@ -67,8 +65,7 @@ class JobMetrics:
                 meters.observe(metric.RANGE_DURATION, _seconds(duration_ns), exemplar, label)
 
     def record_window(self, totals: Sequence[DeviceTotals]) -> None:
-        if (meters := self.meters) is None:
-            return
+        meters = self.meters
         with _RECORDING, meters.lock:
             meters.add(metric.WINDOWS, 1)
             # Zeros would say that there is a device, and that it did nothing.
@@ -86,8 +83,9 @@ class JobMetrics:
     def record_memory(self, device: str, allocated: int, reserved: int, peak: int) -> None:
         if len(self._devices) < _MAX_DEVICES:
             self._devices.add(device)
-        if (meters := self.meters) is None or device not in self._devices:
+        if device not in self._devices:
             return
+        meters = self.meters
         with _RECORDING, meters.lock:
             meters.set(metric.MEMORY_ALLOCATED, allocated, device)
             meters.set(metric.MEMORY_RESERVED, reserved, device)
@@ -97,8 +95,7 @@ class JobMetrics:
         self, counts: SpanCounts, spool_bytes: int, paused_s: float, stalled: bool
     ) -> None:
         """`counts` and `paused_s` are running totals."""
-        if (meters := self.meters) is None:
-            return
+        meters = self.meters
         with _RECORDING, meters.lock:
             meters.raise_to(metric.SPANS, counts.sent, "sent")
             meters.raise_to(metric.SPANS, counts.folded, "folded")
@@ -119,23 +116,20 @@ class JobMetrics:
         """The event is set once the latest measurements can be exported."""
         if not self._checkpointed:
             self.publish()
-        elif self.meters is not None and self.meters.unpublished and not self.closing:
+        elif self.meters.unpublished and not self.closing:
             self.published.clear()
         return self.published
 
     def publish(self) -> None:
-        if self.meters is not None:
-            self.meters.publish()
+        self.meters.publish()
         self.published.set()
 
     def close(self) -> threading.Event:
         """Ask for a last export, or after a `problem`, another. The event is set at its end."""
-        if (meters := self.meters) is None:
-            self.closed.set()
-        elif not self.closing or (self.problem and self.closed.is_set()):
-            with meters.lock:
+        if not self.closing or (self.problem and self.closed.is_set()):
+            with self.meters.lock:
                 # Prometheus shows a series' last value for minutes, and an ended job does not hang.
-                meters.set(metric.STALLED, 0)
+                self.meters.set(metric.STALLED, 0)
             self.closed.clear()
             self.closing = True
             self._wake(self)

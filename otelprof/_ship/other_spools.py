@@ -17,8 +17,8 @@ from otelprof._ship.follower import Follower, claim
 from otelprof._ship.same_run import RunMatcher
 from otelprof._spool import folder, locks
 from otelprof._spool.counts import SpanCounts
+from otelprof._spool.documents import spools_in
 from otelprof._spool.notices import post_notice
-from otelprof._spool.survey import spools_in
 
 _ROUND_EVERY_S = 5.0
 _LAST_ROUNDS_EVERY_S = 0.5

@@ -104,7 +104,7 @@ class SpoolMetrics:
 
     def release(self, spool_deleted: bool) -> None:
         """The next shipper exports what is left, unless there is no spool for it to read."""
-        if self._job is not None and self._job.meters is not None:
+        if self._job is not None:
             self._job.meters.stop_storing()
             if spool_deleted:
                 self._job.publish()

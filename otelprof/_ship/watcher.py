@@ -13,9 +13,8 @@ from otelprof._ship.cleanup import Cleanup
 from otelprof._ship.profiles.inbox import ProfileInbox
 from otelprof._ship.shipper import POLL_S, Shipper
 from otelprof._spool import folder, locks
-from otelprof._spool.documents import read_manifest
+from otelprof._spool.documents import read_manifest, spools_in
 from otelprof._spool.notices import post_notice
-from otelprof._spool.survey import spools_in
 
 _SCAN_EVERY_S = 0.25
 _RETRY_AFTER_S = 30.0

@@ -12,8 +12,14 @@ from msgspec import Struct
 from otelprof._core.errors import InputError
 from otelprof._core.identity import Identity
 from otelprof._spool import folder, locks
-from otelprof._spool.documents import Capture, Status, read_manifest, read_status, write_document
-from otelprof._spool.survey import spools_in
+from otelprof._spool.documents import (
+    Capture,
+    Status,
+    read_manifest,
+    read_status,
+    spools_in,
+    write_document,
+)
 
 DEFAULT_STEPS = 2
 # A job looks for a request twice a second, and its status can be a second old.

@@ -1,5 +1,6 @@
 """A spool's small JSON files: the job's manifest, the shipper's status, a capture request."""
 
+import os
 from pathlib import Path
 from typing import TypeVar
 
@@ -116,3 +117,13 @@ def read_manifest(spool: Path) -> Manifest:
         raise InputError(f"{spool}: the spool cannot be read: {error}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{spool}: {folder.MANIFEST} is damaged or foreign: {error}") from None
+
+
+def spools_in(root: Path) -> list[Path]:
+    """The folders that have a manifest, oldest first."""
+    try:
+        names = sorted(os.listdir(root))
+    except OSError:
+        return []
+    paths = (root / name for name in names if name.startswith(folder.SPOOL_PREFIX))
+    return [path for path in paths if os.path.lexists(path / folder.MANIFEST)]

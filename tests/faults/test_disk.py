@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 from otelprof._spool import folder
-from otelprof._spool.documents import read_status
-from otelprof._spool.survey import spools_in
+from otelprof._spool.documents import read_status, spools_in
 from tests.support.backends import eventually
 from tests.support.faulty_receiver import FaultyReceiver, Reply
 from tests.support.jobs import runs, spool_root, spools

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from otelprof._spool.survey import spools_in
+from otelprof._spool.documents import spools_in
 from tests.support.backends import eventually, free_port
 
 # A shipper is no child of its job, but has the job's environment.

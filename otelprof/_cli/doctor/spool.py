@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from otelprof._cli.doctor.line import Check, Fact, Line
+from otelprof._core.errors import InputError
 from otelprof._core.settings import Settings
-from otelprof._spool.folder import spool_root
-from otelprof._spool.survey import SpoolInfo, survey
+from otelprof._spool import folder, locks
+from otelprof._spool.documents import read_manifest, read_status, spools_in
 
 _MAX_LISTED = 10
 _CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
@@ -26,7 +27,7 @@ class Mount(NamedTuple):
 
 def describe_spool(settings: Settings, environ: Mapping[str, str]) -> Iterator[Line]:
     """Only looks: it makes and changes nothing."""
-    root = spool_root(settings)
+    root = folder.spool_root(settings)
     yield Fact("folder", str(root))
     existing = next(path for path in (root, *root.parents) if os.path.lexists(path))
     if flaw := _flaw(settings, root, existing):
@@ -43,7 +44,7 @@ def describe_spool(settings: Settings, environ: Mapping[str, str]) -> Iterator[L
     if settings.shipper == "external":
         command = shlex.join(["otelprof", "watch", str(root)])
         yield Check("note", f"the job starts no shipper, so this must be running: {command}")
-    yield from _describe_spools(survey(root))
+    yield from _describe_spools(spools_in(root))
 
 
 def _flaw(settings: Settings, root: Path, existing: Path) -> str | None:
@@ -91,8 +92,8 @@ def judge_mount(mount: Mount, in_container: bool) -> Iterator[Check]:
         )
 
 
-def _describe_spools(spools: list[SpoolInfo]) -> Iterator[Line]:
-    size = sum(spool.bytes for spool in spools)
+def _describe_spools(spools: list[Path]) -> Iterator[Line]:
+    size = sum(map(_size, spools))
     yield Fact("spools", f"{len(spools):,} ({size / 1e6:,.1f} MB)" if spools else "none")
     checks = sorted(map(_judge_spool, spools), key=lambda check: check.level == "ok")
     yield from checks[:_MAX_LISTED]
@@ -100,19 +101,28 @@ def _describe_spools(spools: list[SpoolInfo]) -> Iterator[Line]:
         yield Check("note", f"and {len(spools) - _MAX_LISTED:,} more")
 
 
-def _judge_spool(spool: SpoolInfo) -> Check:
-    if not spool.readable:
-        return Check("warning", spool.problem or f"{spool.path} cannot be read")
-    counts = spool.counts
+def _size(spool: Path) -> int:
+    return sum(folder.file_sizes(spool).values())
+
+
+def _judge_spool(spool: Path) -> Check:
+    try:
+        read_manifest(spool)
+        alive = locks.is_held(spool / folder.JOB_LOCK)
+        shipping = locks.is_held(spool / folder.SHIPPER_LOCK)
+    except (InputError, OSError) as error:
+        return Check("warning", str(error))
+    status = read_status(spool)
+    counts = status.counts
     said = f"{counts.sent:,} spans sent, {counts.spooled:,} waiting"
     if counts.rejected or counts.dropped:
         said += f", {counts.rejected:,} rejected, {counts.dropped:,} dropped"
-    if not spool.alive and not spool.shipping:
+    if not alive and not shipping:
         # With no shipper to count them, its counts can be behind what it holds.
-        command = shlex.join(["otelprof", "send", str(spool.path)])
-        size = f"{spool.bytes / 1e6:,.1f} MB"
+        command = shlex.join(["otelprof", "send", str(spool)])
+        size = f"{_size(spool) / 1e6:,.1f} MB"
         return Check("warning", f"a job that has ended left {size}; send it with: {command}")
-    state = "running" if spool.alive else "ended"
-    trouble = spool.problem or (None if spool.shipping else "no shipper is working on it")
-    text = f"{spool.path.name}: {state}, {said}"
+    state = "running" if alive else "ended"
+    trouble = status.problem or (None if shipping else "no shipper is working on it")
+    text = f"{spool.name}: {state}, {said}"
     return Check("warning", f"{text}; {trouble}") if trouble else Check("ok", text)

@@ -124,7 +124,7 @@ class InputSender:
 
     def _convert(self, pool: ConverterPool, placed: dict[Path, list[Placement]]) -> None:
         left = len(placed)
-        for _, item in pool.convert(placed):
+        for item in pool.convert(placed):
             if isinstance(item, Request):
                 self.delivery.send(item)
                 self._terminal.advance(item.spans)

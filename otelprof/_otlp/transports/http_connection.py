@@ -1,6 +1,7 @@
 """HTTP through `requests`, with one deadline for a whole exchange."""
 
 import contextlib
+import logging
 import socket
 import ssl
 import threading
@@ -14,6 +15,9 @@ import urllib3
 from requests.adapters import HTTPAdapter
 
 from otelprof._otlp.transports.responses import MAX_RESPONSE_BYTES
+
+# Its messages quote the URL, whose query can hold a token. This module never runs in the job.
+logging.getLogger("urllib3").propagate = False
 
 
 class Answer(NamedTuple):

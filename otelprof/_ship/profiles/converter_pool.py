@@ -4,7 +4,7 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -52,18 +52,18 @@ class ConverterPool:
 
     def survey(self, paths: Sequence[Path]) -> Iterator[tuple[Path, Survey | InputError]]:
         waiting = iter(paths)
-        results: queue.Queue[Any] = queue.Queue()
 
-        def work(converter: _AnyConverter) -> None:
+        def work(converter: _AnyConverter) -> Iterator[object]:
             for path in waiting:
                 self._owners[path] = converter
                 try:
-                    self._put(results, (path, converter.survey(path)))
+                    yield path, converter.survey(path)
                 except InputError as error:
-                    self._put(results, (path, error.with_traceback(None)))
+                    yield path, error.with_traceback(None)
 
+        results: queue.Queue[Any] = queue.Queue()
         for converter in self._converters:
-            self._start(work, converter, results)
+            self._start(work(converter), results)
         finished: dict[Path, Survey | InputError] = {}
         for path in paths:
             while path not in finished:
@@ -72,7 +72,7 @@ class ConverterPool:
 
     def convert(
         self, files: Mapping[Path, Sequence[Placement]]
-    ) -> Iterator[tuple[Path, Request | Tally | InputError | None]]:
+    ) -> Iterator[Request | Tally | InputError | None]:
         """Each file's items, and then None, or the error that cut them short."""
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         ahead = _AHEAD_ALONE if len(self._converters) == 1 else _AHEAD_TOGETHER
@@ -80,24 +80,20 @@ class ConverterPool:
             converter: queue.Queue(ahead) for converter in self._converters
         }
 
-        def work(converter: _AnyConverter) -> None:
+        def work(converter: _AnyConverter) -> Iterator[object]:
             for path in (path for path in files if self._owners[path] is converter):
                 try:
-                    for item in converter.convert(path, files[path]):
-                        self._put(outputs[converter], item)
+                    yield from converter.convert(path, files[path])
+                    yield None
                 except InputError as error:
-                    self._put(outputs[converter], error)
-                else:
-                    self._put(outputs[converter], None)
+                    yield error
 
         for converter, output in outputs.items():
-            self._start(work, converter, output)
+            self._start(work(converter), output)
         for path in files:
-            while True:
-                item = _get(outputs[self._owners[path]])
-                yield path, item
-                if item is None or isinstance(item, InputError):
-                    break
+            while isinstance(item := _get(outputs[self._owners[path]]), Request | Tally):
+                yield item
+            yield item
 
     def close(self) -> None:
         self._closed.set()
@@ -105,40 +101,26 @@ class ConverterPool:
         for converter in self._converters:
             converter.close()
 
-    def _start(
-        self,
-        work: Callable[[_AnyConverter], None],
-        converter: _AnyConverter,
-        output: queue.Queue[Any],
-    ) -> None:
+    def _start(self, items: Iterator[object], output: queue.Queue[Any]) -> None:
+        """A thread moves the items to `output`, until the pool is closed."""
+
         def run() -> None:
-            with suppress(_Closed):
-                try:
-                    work(converter)
-                except Exception as error:
-                    # Or the main thread would wait for ever.
-                    self._put(output, _Failure(error))
+            try:
+                all(self._put(output, item) for item in items)
+            except Exception as error:
+                self._put(output, error)  # Or the main thread would wait for ever.
 
         threading.Thread(target=run, name="otelprof-convert", daemon=True).start()
 
-    def _put(self, output: queue.Queue[Any], item: object) -> None:
+    def _put(self, output: queue.Queue[Any], item: object) -> bool:
         while not self._closed.is_set():
             with suppress(queue.Full):
-                return output.put(item, timeout=0.2)
-        raise _Closed
-
-
-class _Closed(Exception):
-    """Ends a thread whose results are no longer wanted."""
-
-
-class _Failure:
-    def __init__(self, error: Exception) -> None:
-        self.error = error
+                output.put(item, timeout=0.2)
+                return True
+        return False
 
 
 def _get(output: queue.Queue[Any]) -> Any:
-    item = output.get()
-    if isinstance(item, _Failure):
-        raise item.error
+    if isinstance(item := output.get(), Exception) and not isinstance(item, InputError):
+        raise item
     return item
