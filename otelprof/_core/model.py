@@ -4,6 +4,7 @@ A profile holds millions of slices but few distinct descriptions of them. So wha
 shared `Lane` and `Site` objects, which compare by identity and serve as cache keys.
 """
 
+from operator import attrgetter
 from typing import Literal
 
 from msgspec import Struct
@@ -27,6 +28,7 @@ Kind = Literal[
     "stall",
     "other",
 ]
+DEVICE_KINDS = ("kernel", "memcpy", "memset")
 
 
 class Lane(Struct, eq=False):
@@ -78,6 +80,10 @@ class Slice(Struct, gc=False):
     cause: int = 0
     detail: Detail | None = None
 
+    @property
+    def attributes(self) -> dict[str, Value]:
+        return dict(self.site.attributes + (self.detail.attributes if self.detail else ()))
+
 
 class Step(Struct):
     """One rank's step. Its lane and detail go on the `rank` span."""
@@ -91,6 +97,17 @@ class Step(Struct):
     detail: Detail | None = None
     # No other rank is known to ship this step: the `rank` span is a root, and no `step` is written.
     alone: bool = False
+
+
+class StepSpans(Struct):
+    """A `rank` span and the spans under it. Work outside any step is not `numbered`."""
+
+    step: Step
+    slices: list[Slice] = []
+    numbered: bool = True
+    trace_id: str | None = None
+    # How many more spans were folded into these.
+    folded: int = 0
 
 
 class Origin(Struct, frozen=True):
@@ -116,3 +133,12 @@ class Timeline(Struct):
     problems: list[str] = []
     # Events too damaged to keep.
     dropped: int = 0
+
+    def extent(self) -> tuple[int, int] | None:
+        """When the first thing in it starts and the last ends, unless it is empty."""
+        times = [mark.time_ns for mark in self.marks]
+        for items in (self.steps, self.slices):
+            if items:
+                times.append(min(map(attrgetter("start_ns"), items)))
+                times.append(max(map(attrgetter("end_ns"), items)))
+        return (min(times), max(times)) if times else None

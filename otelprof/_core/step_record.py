@@ -84,7 +84,7 @@ _PHASE_KEYS = [
 class Stall(Struct, kw_only=True):
     """A rank's report that it made no progress in a step."""
 
-    rank: int
+    rank: int = 0
     step: int | None
     waited_ns: int = 0
     open_ranges: tuple[str, ...] = ()

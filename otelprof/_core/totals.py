@@ -1,4 +1,4 @@
-"""What the devices did in a step. With several, a time counts if any of them was at work."""
+"""Totals of a step's work. With several devices, a time counts if any of them was at work."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
@@ -6,8 +6,8 @@ from operator import itemgetter
 
 from msgspec import Struct
 
-from otelprof._core.attributes import COLLECTIVE_NAME
-from otelprof._core.model import Slice
+from otelprof._core import attributes as names
+from otelprof._core.model import Attributes, Slice
 
 Interval = tuple[int, int]
 
@@ -23,10 +23,45 @@ class DeviceTotals(Struct, frozen=True, kw_only=True):
     # Communication with no compute beside it.
     exposed_ns: int = 0
 
+    def as_attributes(self) -> Attributes:
+        """For the `rank` span. Zeros would say that there is a device, and that it did nothing."""
+        pairs = tuple((key, getattr(self, name)) for name, key in DEVICE_ATTRIBUTES.items())
+        return pairs if self.busy_ns or self.idle_ns or self.kernel_count else pairs[:2]
+
+
+DEVICE_ATTRIBUTES = {
+    "kernel_count": names.KERNEL_COUNT,
+    "kernel_ns": names.KERNEL_DURATION,
+    "busy_ns": names.DEVICE_BUSY,
+    "idle_ns": names.DEVICE_IDLE,
+    "compute_ns": names.DEVICE_COMPUTE,
+    "communication_ns": names.DEVICE_COMMUNICATION,
+    "exposed_ns": names.DEVICE_EXPOSED,
+}
+
+
+class Cost(Struct, gc=False):
+    calls: int = 0
+    total_ns: int = 0
+    # Less the operators inside it.
+    self_ns: int = 0
+
+
+# By kind (`op` or `kernel`), name and input shapes.
+Costs = dict[tuple[str, str, str], Cost]
+
+
+def merge_costs(into: Costs, costs: Costs, *, by_shape: bool = True) -> Costs:
+    for (kind, name, shapes), cost in costs.items():
+        merged = into.setdefault((kind, name, shapes if by_shape else ""), Cost())
+        merged.calls += cost.calls
+        merged.total_ns += cost.total_ns
+        merged.self_ns += cost.self_ns
+    return into
+
 
 def is_collective(work: Slice) -> bool:
-    own = work.detail.attributes if work.detail else ()
-    return any(key == COLLECTIVE_NAME for key, _ in work.site.attributes + own)
+    return names.COLLECTIVE_NAME in work.attributes
 
 
 def device_totals(work: Iterable[Slice]) -> tuple[DeviceTotals, list[Interval]]:

@@ -11,13 +11,8 @@ from otelprof._core.model import Mark, Timeline
 EARLIEST_WALL_NS = 10**18
 
 
-def anchor(timeline: Timeline, path: Path) -> None:
-    """Move a timeline so that it ends when its file was last modified."""
-    anchor_together([timeline], path)
-
-
-def anchor_together(timelines: Sequence[Timeline], path: Path) -> None:
-    """The same for the processes of one file, which keep their places relative to each other."""
+def anchor(timelines: Sequence[Timeline], path: Path) -> None:
+    """Move a file's timelines, all alike, so that they end when it was last modified."""
     ends = [end for timeline in timelines if (end := last_ns(timeline)) is not None]
     if not ends:
         return
@@ -31,13 +26,7 @@ def anchor_together(timelines: Sequence[Timeline], path: Path) -> None:
 
 
 def last_ns(timeline: Timeline) -> int | None:
-    """When the last thing in a timeline ends, or None if it is empty."""
-    ends = (
-        max((item.end_ns for item in timeline.slices), default=None),
-        max((step.end_ns for step in timeline.steps), default=None),
-        max((mark.time_ns for mark in timeline.marks), default=None),
-    )
-    return max((end for end in ends if end is not None), default=None)
+    return extent[1] if (extent := timeline.extent()) else None
 
 
 def shift(timeline: Timeline, shift_ns: int) -> None:

@@ -90,7 +90,7 @@ def read_pprof(path: Path) -> list[Timeline]:
     time_ns = integer(profile.fields, _TIME_NS)
     timeline = Timeline(marks=[Mark(EVENT, time_ns, Lane(), attributes)], problems=problems)
     if time_ns < EARLIEST_WALL_NS:
-        anchor(timeline, path)
+        anchor([timeline], path)
     return [timeline]
 
 

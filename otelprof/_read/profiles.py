@@ -2,6 +2,8 @@
 
 import re
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Literal
@@ -100,3 +102,16 @@ def format_of(path: Path, *, thorough: bool) -> Format:
             raise Unrelated(f"{path}: it is JSON, but holds no trace events")
         cause = "it is JSON that is cut short before any trace event"
     raise InputError(f"{path}: {source.damage or cause}")
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Raise whatever goes wrong inside as an `InputError` that names the file."""
+    try:
+        yield
+    except InputError:
+        raise
+    except MemoryError:
+        raise InputError(f"{path}: there is not enough memory to read it") from None
+    except Exception as error:
+        raise InputError(f"{path}: reading it failed ({error!r:.300})") from error

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from otelprof._core import attributes as names
-from otelprof._core.model import Detail, Lane, Site, Slice, Step, Timeline, Value
+from otelprof._core.model import Detail, Lane, Site, Slice, Step, Timeline
 from otelprof._read.fields import whole
 
 _NUMBER_KEYS = (names.ARGS_PREFIX + "step", names.ARGS_PREFIX + "step_num", "step", "step_num")
@@ -22,8 +22,7 @@ def take_steps(timeline: Timeline, markers: Iterable[tuple[Slice, int | None]]) 
         if steps and item.start_ns + item.end_ns < 2 * steps[-1].end_ns:
             item.site.kind = "range"
             continue
-        attributes: dict[str, Value] = dict(item.site.attributes)
-        attributes.update(item.detail.attributes if item.detail else ())
+        attributes = item.attributes
         for key in _NUMBER_KEYS:
             if number is None and (number := whole(attributes.get(key))) is not None:
                 del attributes[key]

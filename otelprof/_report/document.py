@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from otelprof._core.totals import merge_costs
 from otelprof._read.names import without_surrogates
 from otelprof._verdict.breakdown import RankTimes, Share
-from otelprof._verdict.costs import merge_costs
 from otelprof._verdict.finding import Finding
 from otelprof._verdict.regression import Comparison, compare_runs, find_regression
 from otelprof._verdict.run import Run

@@ -8,8 +8,8 @@ from msgspec import Struct
 from otelprof._core import attributes as names
 from otelprof._core.model import Lane, Site, Slice
 from otelprof._core.step_record import StepRecord
-from otelprof._verdict.costs import shapes_of
-from otelprof._verdict.phases import phase_of
+from otelprof._traces.costs import shapes_of
+from otelprof._traces.phases import phase_of
 
 MOST_IN_A_STEP = 8000
 _MOST_IN_ALL = 4_000_000
@@ -73,7 +73,7 @@ class Excerpts:
 
 def _look(piece: Slice, phase: str) -> SpanStyle:
     error = piece.detail and piece.detail.error
-    detail = error or " ".join(shape for shape in shapes_of(piece) if shape != "[]")
+    detail = error or " ".join(shapes_of(piece))
     site = piece.site
     kind = "error" if error else site.kind
     return SpanStyle(

@@ -1,8 +1,13 @@
-"""Which processes in OTLP data ran together. A run id alone cannot say, as users reuse theirs."""
+"""Sorts the processes in OTLP data into launches, and counts each of their steps once.
+
+A run id cannot say which processes ran together, as users reuse theirs. Nor can a trace id say
+that a step is new: a profile that is sent again, moved in time or grouped otherwise, gets others.
+"""
 
 from collections.abc import Sequence
 
-from otelprof._read.otlp.lines import Process
+from otelprof._core.model import StepSpans
+from otelprof._read.otlp.spans import Process
 from otelprof._verdict.evidence import grouped
 
 
@@ -35,7 +40,7 @@ def _sharing_traces(processes: Sequence[Process]) -> list[list[Process]]:
             process = leaders[process]
         return process
 
-    first_in: dict[str, Process] = {}
+    first_in: dict[str | None, Process] = {}
     for process in processes:
         for shipped in process.steps:
             leaders[leader(process)] = leader(first_in.setdefault(shipped.trace_id, process))
@@ -50,3 +55,30 @@ def _without_repeats(cluster: list[Process]) -> list[dict[int, Process]]:
             launches.append({})
         launches[-1][process.identity.rank] = process
     return launches
+
+
+def without_repeated_steps(steps: Sequence[StepSpans]) -> list[StepSpans]:
+    """One process's steps, in their order. Of a step's copies, the fullest is kept."""
+    kept: set[int] = set()
+    for copies in grouped(steps, lambda s: (*_number_and_length(s), s.step.start_ns)).values():
+        # One trace can hold a step and additions to it, which have the same times.
+        fullest = max(copies, key=lambda shipped: len(shipped.slices))
+        kept.update(id(shipped) for shipped in copies if shipped.trace_id == fullest.trace_id)
+    return _without_moved_copies([shipped for shipped in steps if id(shipped) in kept])
+
+
+def _without_moved_copies(steps: list[StepSpans]) -> list[StepSpans]:
+    """Spans need not say how far they were moved. Then a copy shows only in its lengths."""
+    moved: set[int] = set()
+    for first, *others in grouped(steps, _number_and_length).values():
+        # With a coarse clock, two real steps can be alike. Those lie whole microseconds apart.
+        moved.update(id(s) for s in others if (s.step.start_ns - first.step.start_ns) % 1000)
+    # With a fine clock, only a few are alike by chance.
+    if 4 * len(moved) < len(steps):
+        return steps
+    return [shipped for shipped in steps if id(shipped) not in moved]
+
+
+def _number_and_length(shipped: StepSpans) -> tuple[int | None, int]:
+    step = shipped.step
+    return step.number if shipped.numbered else None, step.end_ns - step.start_ns

@@ -1,18 +1,12 @@
 """Delivers the whole of a spool whose job has ended, on the caller's thread."""
 
-import contextlib
 import os
-import shutil
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from google.protobuf.message import DecodeError
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-
 from otelprof._core.errors import InputError
-from otelprof._core.request import ExportResult, Request
+from otelprof._core.request import Request
 from otelprof._metrics.export import MetricsExporter
 from otelprof._otlp.delivery import Delivery
 from otelprof._ship.follower import Follower, claim
@@ -31,7 +25,7 @@ def drain_spool(
     emptied = False
     try:
         before = follower.counts
-        for request in _requests(follower, final=False):
+        for request in _requests(follower):
             result = delivery.send(request)
             follower.outbox.settle(result)
             if result.sent:
@@ -48,32 +42,6 @@ def drain_spool(
     finally:
         follower.release(remove=emptied)
     return emptied
-
-
-def read_spool(spool: Path) -> Iterator[ExportTraceServiceRequest]:
-    """What the spool would send. It is left as it is, and its job may be running."""
-    read_manifest(spool)
-    try:
-        running = locks.is_held(spool / folder.JOB_LOCK)
-        with tempfile.TemporaryDirectory(prefix="otelprof-") as copy:
-            for name in folder.file_sizes(spool):
-                with (
-                    contextlib.suppress(FileNotFoundError),
-                    open(folder.open_file(spool / name), "rb") as source,
-                    open(Path(copy, name), "wb") as target,
-                ):
-                    shutil.copyfileobj(source, target)
-            follower = claim(Path(copy))
-            assert follower is not None
-            try:
-                for request in _requests(follower, final=running):
-                    follower.outbox.settle(ExportResult(request.spans, 0, None, None))
-                    with contextlib.suppress(DecodeError):
-                        yield ExportTraceServiceRequest.FromString(request.body)
-            finally:
-                follower.release()
-    except OSError as error:
-        raise InputError(f"{spool}: the spool cannot be read: {error}") from None
 
 
 def _export_metrics(follower: Follower, delivery: Delivery) -> bool:
@@ -107,7 +75,7 @@ def take_over(spool: Path, hub: MetricsExporter | None) -> Follower | None:
     return follower
 
 
-def _requests(follower: Follower, final: bool) -> Iterator[Request]:
+def _requests(follower: Follower) -> Iterator[Request]:
     """The journal is read only as fast as requests leave, so that none is evicted."""
     while not follower.gone:
         if (request := follower.outbox.take()) is not None:
@@ -115,4 +83,4 @@ def _requests(follower: Follower, final: bool) -> Iterator[Request]:
         elif follower.exhausted:
             return
         else:
-            follower.poll(final)
+            follower.poll()

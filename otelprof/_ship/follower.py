@@ -27,7 +27,6 @@ from otelprof._spool.documents import Manifest, Status, read_manifest, write_doc
 from otelprof._spool.outbox import Outbox
 from otelprof._spool.pending import Period
 from otelprof._spool.reader import JournalReader
-from otelprof._spool.records import Memory
 
 _CHECKPOINT_EVERY_S = 5.0
 # Requests take several times the room of the journal that they are made from.
@@ -74,7 +73,8 @@ class Follower:
             checkpoint.no_metrics = True
         self.measurements = SpoolMetrics(spool, hub, manifest, checkpoint, exemplars)
         self._reader = JournalReader(spool, checkpoint.position)
-        self._assembler = Assembler(state, manifest.policy.max_events_per_step, self)
+        max_events = manifest.policy.max_events_per_step
+        self._assembler = Assembler(state, max_events, checkpoint.lose, self.measurements.memory)
         self._shipments = ShipmentQueue(state, manifest.policy.slow_step_ratio, self._on_step)
         self._packer = Packer(spool, manifest, checkpoint, self.outbox, self.measurements.window)
         self._stalls = StallWatch(spool, state, self._assembler, manifest.policy.stall_timeout_s)
@@ -127,11 +127,8 @@ class Follower:
             dropped=checkpoint.dropped,
         )
 
-    def poll(self, final: bool = False) -> bool:
-        """Do a bounded piece of work, and return whether more is waiting.
-
-        With `final`, the journal is taken to end where it stands, although its job may go on.
-        """
+    def poll(self) -> bool:
+        """Do a bounded piece of work, and return whether more is waiting."""
         self.job_alive = locks.is_held(self.spool / folder.JOB_LOCK)
         # With the job gone, there is nobody to tell of a loss.
         self.outbox.keeps_refused = not self.job_alive
@@ -147,8 +144,8 @@ class Follower:
             self._assembler.feed(records)
             if state.last_ns != before_ns:
                 self._heard_at = time.monotonic()
-        elif not state.stopped and (final or not self.job_alive):
-            self._end_journal(died=not final and not self._reader.blocked)
+        elif not state.stopped and not self.job_alive:
+            self._end_journal(died=not self._reader.blocked)
         self._seen_alive = self.job_alive and (self._seen_alive or not records)
 
         now_ns = self._job_clock_ns()
@@ -242,12 +239,6 @@ class Follower:
             with contextlib.suppress(OSError):
                 os.utime(self.spool, (time.time(), self._abandoned_at))
         self._lock.release()
-
-    def lost(self, spans: int, why: str) -> None:
-        self._checkpoint.lose(spans, why)
-
-    def saw_memory(self, memory: Memory) -> None:
-        self.measurements.memory(memory)
 
     def _job_clock_ns(self) -> int:
         return self._state.last_ns + int((time.monotonic() - self._heard_at) * 1e9)

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import gc
 import os
-from functools import partial
 from pathlib import Path
 
 from otelprof._core.errors import InputError
@@ -21,7 +20,7 @@ class WindowFile:
         self._path = spool / folder.window_name(window)
         self._attempts = self._path.with_suffix(_ATTEMPTS_SUFFIX)
 
-    def read(self, record_values: bool) -> Timeline:
+    def read(self, record_values: bool, read_only: bool = False) -> Timeline:
         """Raises `InputError` with the reason that the window is lost."""
         # Most shippers wait long for their first window, and the readers take memory.
         from otelprof._read.profiles import read_profile
@@ -32,10 +31,9 @@ class WindowFile:
             raise InputError("its file was never saved, or made way for max_spool_bytes") from None
         except OSError as error:
             raise InputError(f"its file was refused: {error}") from None
-        if self._count_attempt() > _MAX_ATTEMPTS:
+        if not read_only and self._count_attempt() > _MAX_ATTEMPTS:
             raise InputError(f"the shipper ended {_MAX_ATTEMPTS} times while reading it")
-        read = partial(read_profile, record_values=True) if record_values else read_profile
-        timeline, *others = read(self._path) or [Timeline()]
+        timeline, *others = read_profile(self._path, record_values=record_values) or [Timeline()]
         for other in others:
             timeline.steps += other.steps
             timeline.slices += other.slices

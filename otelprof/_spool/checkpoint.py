@@ -46,14 +46,17 @@ class Checkpoint(Struct, kw_only=True):
             warn(why)
 
 
-def load_checkpoint(spool: Path, manifest: Manifest) -> tuple[Checkpoint, bool]:
+def load_checkpoint(
+    spool: Path, manifest: Manifest, read_only: bool = False
+) -> tuple[Checkpoint, bool]:
     """The checkpoint, and whether it is known which of the stored requests it covers."""
     fresh = Checkpoint(
         nonce=manifest.nonce,
         state=JournalState(identified=Identified(manifest.identity, shared=True)),
     )
     file = ReservedFile(spool / folder.CHECKPOINT)
-    file.allocate()
+    if not read_only:
+        file.allocate()
     try:
         stored = msgspec.msgpack.decode(file.read(), type=Checkpoint)
     except FileNotFoundError:

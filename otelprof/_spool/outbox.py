@@ -4,7 +4,7 @@ import contextlib
 import re
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from msgspec import Struct
@@ -263,3 +263,13 @@ class Outbox:
             if settled or uncovered or kept.setdefault(entry.number, entry) is not entry:
                 self._remove(entry)
         return list(kept.values())
+
+
+def stored_requests(spool: Path, next_request: int | None) -> Iterator[Request]:
+    """Those before `next_request`, or all, for a reader that must leave the spool as it is."""
+    for name in folder.file_sizes(spool, folder.OUTBOX_PREFIX):
+        match = _NAME.fullmatch(name)
+        if match and (next_request is None or int(match[1]) < next_request):
+            # A shipper may have delivered it meanwhile.
+            with contextlib.suppress(FileNotFoundError):
+                yield Request(folder.read_file(spool / name), int(match[3]))

@@ -82,7 +82,7 @@ def _fragment(part: StepWork, metadata: Attributes, placement: Placement) -> Fra
     ending = status if joined else status + links
 
     site = Site(f"rank {rank}", "rank", step.lane if step else _HOST)
-    own = dict(_totals_attributes(part.totals) + detail.attributes)
+    own = dict(part.totals.as_attributes() + detail.attributes)
     if shift_ns:
         own[names.SHIFT] = shift_ns
     attributes = own | {key: value for key, value in metadata if key not in own}
@@ -140,20 +140,6 @@ def _share(placement: Placement, shared_by_ranks: bool) -> int:
     # A fragment that fits one request is never split. Two requests in a row hold more than one can.
     requests = 1 if share <= REQUEST_BYTES else 2 * (share // REQUEST_BYTES + 1)
     return share - requests * (header + len(SCOPE) + _FRAME_BYTES)
-
-
-def _totals_attributes(totals: DeviceTotals) -> Attributes:
-    kernels = ((names.KERNEL_COUNT, totals.kernel_count), (names.KERNEL_DURATION, totals.kernel_ns))
-    if not (totals.busy_ns or totals.idle_ns or totals.kernel_count):
-        return kernels
-    return (
-        *kernels,
-        (names.DEVICE_BUSY, totals.busy_ns),
-        (names.DEVICE_IDLE, totals.idle_ns),
-        (names.DEVICE_COMPUTE, totals.compute_ns),
-        (names.DEVICE_COMMUNICATION, totals.communication_ns),
-        (names.DEVICE_EXPOSED, totals.exposed_ns),
-    )
 
 
 def _losses(selection: Selection, before: dict[str, Value]) -> dict[str, Value]:

@@ -58,18 +58,12 @@ class Outline(Struct, frozen=True):
 def outline(
     path: str | os.PathLike[str], index: int, timeline: Timeline, digest: str = ""
 ) -> Outline:
-    times = [mark.time_ns for mark in timeline.marks]
-    for intervals in (timeline.steps, timeline.slices):
-        if intervals:
-            times.append(min(map(attrgetter("start_ns"), intervals)))
-            times.append(max(map(attrgetter("end_ns"), intervals)))
     return Outline(
         os.path.abspath(path),
         index,
         digest,
         timeline.origin,
-        min(times, default=0),
-        max(times, default=0),
+        *(timeline.extent() or (0, 0)),
         tuple((step.number, step.lap) for step in distinct_steps(timeline.steps)),
         len(timeline.slices),
     )

@@ -9,13 +9,12 @@ from operator import attrgetter
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from otelprof._core.model import Lane, Mark, Slice, Step, Timeline
+from otelprof._core.model import DEVICE_KINDS, Lane, Mark, Slice, Step, Timeline
 from otelprof._core.totals import DeviceTotals, Interval, device_totals, uncovered_ns, union
-from otelprof._traces.calendar import OUTSIDE, Calendar
 from otelprof._traces.inherit import Inheritance
 from otelprof._traces.nesting import NO_PARENT, innermost, nest, sort_outer_first
+from otelprof._traces.step_index import OUTSIDE, StepIndex
 
-_DEVICE_KINDS = frozenset({"kernel", "memcpy", "memset"})
 # In place of a step's index, for a slice that waits for its cause, and while that is sought.
 _WAITING, _SEEKING = -2, -3
 
@@ -43,12 +42,8 @@ def split_into_steps(timeline: Timeline) -> list[StepWork]:
     _Sorter(steps, parts).sort(timeline)
 
     outside = parts[OUTSIDE]
-    if outside.slices or outside.marks:
-        times = [mark.time_ns for _, mark in outside.marks]
-        if outside.slices:
-            times.append(min(map(attrgetter("start_ns"), outside.slices)))
-            times.append(max(map(attrgetter("end_ns"), outside.slices)))
-        outside.start_ns, outside.end_ns = min(times), max(times)
+    if extent := Timeline(slices=outside.slices, marks=[m for _, m in outside.marks]).extent():
+        outside.start_ns, outside.end_ns = extent
     else:
         parts.pop()
     _add_totals(parts)
@@ -73,7 +68,7 @@ class _Sorter:
     def __init__(self, steps: list[Step], parts: list[StepWork]) -> None:
         self._steps = steps
         self._parts = parts
-        self._calendar = Calendar(steps, range(len(steps)))
+        self._step_index = StepIndex(steps, range(len(steps)))
         # Lane after lane: each slice, its parent here, its part, and its index in that part.
         self._slices: list[Slice] = []
         self._parents = array("i")
@@ -94,37 +89,41 @@ class _Sorter:
         if causes:
             causes = causes.intersection(map(attrgetter("flow"), timeline.slices))
 
-        marked: list[tuple[int, Mark, Calendar]] = []
+        marked: list[tuple[int, Mark, StepIndex]] = []
         for lane, slices in lanes.items():
             sort_outer_first(slices)
             parents = nest(slices) if lane.nests else array("i", [NO_PARENT]) * len(slices)
-            calendar, offset = self._calendar_of(lane), len(self._slices)
+            step_index, offset = self._step_index_of(lane), len(self._slices)
             for index, mark in innermost(slices, parents, marks.get(lane, ())):
-                marked.append((index if index == NO_PARENT else index + offset, mark, calendar))
-            self._deal_by_time(slices, parents, calendar, causes)
+                marked.append((index if index == NO_PARENT else index + offset, mark, step_index))
+            self._deal_by_time(slices, parents, step_index, causes)
             slices.clear()
         if causes:
             self._deal_by_cause(causes)
         caused = set(self._waiting) if marked else ()
-        for index, mark, calendar in marked:
-            self._deal_mark(index, mark, calendar, index in caused)
+        for index, mark, step_index in marked:
+            self._deal_mark(index, mark, step_index, index in caused)
 
-    def _calendar_of(self, lane: Lane) -> Calendar:
+    def _step_index_of(self, lane: Lane) -> StepIndex:
         """Where threads run steps at the same time, each keeps to its own."""
-        if self._calendar.overlaps:
+        if self._step_index.overlaps:
             own = [index for index, step in enumerate(self._steps) if step.lane is lane]
             if own:
-                return Calendar(self._steps, own)
-        return self._calendar
+                return StepIndex(self._steps, own)
+        return self._step_index
 
     def _deal_by_time(
-        self, slices: list[Slice], lane_parents: Sequence[int], calendar: Calendar, causes: set[int]
+        self,
+        slices: list[Slice],
+        lane_parents: Sequence[int],
+        step_index: StepIndex,
+        causes: set[int],
     ) -> None:
         parts, homes, places = self._parts, self._homes, self._places
         offset = len(self._slices)
         self._slices += slices
         self._parents.extend(p if p == NO_PARENT else p + offset for p in lane_parents)
-        now, until = calendar.period(slices[0].start_ns) if slices else (OUTSIDE, 0)
+        now, until = step_index.period(slices[0].start_ns) if slices else (OUTSIDE, 0)
         for work, parent in zip(slices, self._parents[offset:], strict=True):
             parent_home = None if parent == NO_PARENT else homes[parent]
             if parent_home == _WAITING or work.cause in causes:
@@ -135,9 +134,9 @@ class _Sorter:
             home = now
             if work.end_ns >= until:
                 if work.start_ns >= until:
-                    now, until = calendar.period(work.start_ns)
+                    now, until = step_index.period(work.start_ns)
                 encloses = now != OUTSIDE and work.end_ns > until - 1
-                home = OUTSIDE if encloses and calendar.encloses_a_step(work, now) else now
+                home = OUTSIDE if encloses and step_index.encloses_a_step(work, now) else now
             if parent_home is None:
                 place = NO_PARENT
             elif parent_home == home:
@@ -186,20 +185,20 @@ class _Sorter:
             home, place = homes[index], places[index]
             if home == _SEEKING:
                 # Causes that go round in a circle: its last member falls back on its time.
-                home, place = self._calendar.period(slices[trail[-1]].start_ns)[0], NO_PARENT
+                home, place = self._step_index.period(slices[trail[-1]].start_ns)[0], NO_PARENT
             part = self._parts[home]
             while trail:
                 index = trail.pop()
                 work = slices[index]
-                if work.site.kind in _DEVICE_KINDS:
+                if work.site.kind in DEVICE_KINDS:
                     work = inheritance.apply(work, place, part.slices, part.parents)
                 part.parents.append(place)
                 homes[index] = home
                 places[index] = place = len(part.slices)
                 part.slices.append(work)
 
-    def _deal_mark(self, index: int, mark: Mark, calendar: Calendar, caused: bool) -> None:
-        home, place = calendar.period(mark.time_ns)[0], NO_PARENT
+    def _deal_mark(self, index: int, mark: Mark, step_index: StepIndex, caused: bool) -> None:
+        home, place = step_index.period(mark.time_ns)[0], NO_PARENT
         if index != NO_PARENT:
             if caused or self._homes[index] == home or self._goes_with(index, home, mark.time_ns):
                 home, place = self._homes[index], self._places[index]
@@ -235,7 +234,7 @@ def _device_work(part: StepWork) -> list[Slice]:
     """Kernels and copies, and on devices with no kernels, such as TPUs, their innermost ops."""
     sites = set(map(attrgetter("site"), part.slices))
     ops = {site for site in sites if site.kind == "op" and not site.lane.device.startswith("cpu")}
-    wanted = ops | {site for site in sites if site.kind in _DEVICE_KINDS}
+    wanted = ops | {site for site in sites if site.kind in DEVICE_KINDS}
     if not ops:
         return [work for work in part.slices if work.site in wanted] if wanted else []
     # A loop or a fusion would otherwise hide the collectives and gaps inside it.

@@ -6,9 +6,9 @@ from statistics import fmean, median
 from msgspec import Struct
 
 from otelprof._core.step_record import StepRecord
+from otelprof._core.totals import merge_costs
 from otelprof._verdict.causes import cause_of, place_in_words
 from otelprof._verdict.compare import WAIT, time_in
-from otelprof._verdict.costs import merge_costs
 from otelprof._verdict.evidence import grouped
 from otelprof._verdict.finding import Finding, duration
 from otelprof._verdict.run import Run

@@ -1,19 +1,15 @@
-"""A run as the verdict sees it: a few numbers for each rank's step, whatever they came from."""
+"""The verdict's input: the step records and stalls of a run's ranks."""
+
+import re
+from collections import Counter
 
 from msgspec import Struct
 
 from otelprof._core.step_record import Stall, StepRecord
+from otelprof._core.totals import Costs
 
-
-class Cost(Struct, gc=False):
-    calls: int = 0
-    total_ns: int = 0
-    # Less the operators inside it.
-    self_ns: int = 0
-
-
-# By kind (`op` or `kernel`), name and input shapes.
-Costs = dict[tuple[str, str, str], Cost]
+# `stage 1` and `stage 2` are worth telling apart. A fifth such name shows that it is a counter.
+_MOST_VARIANTS = 4
 
 
 class Run(Struct, kw_only=True):
@@ -32,3 +28,17 @@ class Run(Struct, kw_only=True):
 
     def ranks(self) -> list[int]:
         return sorted({step.rank for step in self.steps} | {stall.rank for stall in self.stalls})
+
+
+def merge_counted_parts(run: Run) -> None:
+    """Make one part of ranges such as `batch 1041`, whatever their number."""
+    parts = {part for step in run.steps for part in step.phases_ns}
+    patterns = {part: re.sub(r"\d+", "#", part) for part in parts}
+    variants = Counter(patterns.values())
+    renamed = {part: name for part, name in patterns.items() if variants[name] > _MOST_VARIANTS}
+    for step in run.steps if renamed else ():
+        merged: dict[str, int] = {}
+        for part, ns in step.phases_ns.items():
+            name = renamed.get(part, part)
+            merged[name] = merged.get(name, 0) + ns
+        step.phases_ns = merged

@@ -55,10 +55,10 @@ import os, sys
 if sys.argv[0] == "-c":
     import otelprof._read.profiles as profiles
     read = profiles.read_profile
-    def crash(path):
+    def crash(path, **options):
         if path.name.endswith("1"):
             {}
-        return read(path)
+        return read(path, **options)
     profiles.read_profile = crash
 """
 

@@ -20,7 +20,7 @@ def read(spool):
     """Its periods, and how many ended in a short record."""
     state = JournalState(identified=Identified(Identity(run_id="r"), True))
     reader, short = JournalReader(spool, Position()), 0
-    assembler = Assembler(state, 1000, Deaf())
+    assembler = Assembler(state, 1000, None)
     while records := reader.read(job_ended=True):
         assembler.feed(records)
         short += sum(record[0] == NEXT_STEP for record in records)
@@ -61,11 +61,6 @@ def story(seed):
         for period in ended
     ]
     return periods, short
-
-
-class Deaf:
-    def saw_memory(self, memory):
-        pass
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -5,9 +5,10 @@ import json
 import random
 
 from otelprof._core import attributes as names
-from otelprof._core.model import Detail, Lane, Site, Slice, Step
-from otelprof._verdict.measure import RankMeter
-from otelprof._verdict.run import Run
+from otelprof._core.identity import Identity
+from otelprof._core.model import Detail, Lane, Site, Slice, Step, StepSpans
+from otelprof._report.load import join_ranks
+from otelprof._traces.step_records import RankMeter
 
 MS = 1_000_000
 EPOCH_NS = 1_790_000_000 * 10**9
@@ -89,12 +90,13 @@ class Job:
         return self
 
     def run(self):
-        run = Run(name="simulated", world_size=self.ranks, roles=self.roles)
+        ranks = []
         for rank, steps in self.steps.items():
-            meter = RankMeter(run, rank)
+            who = Identity(run_id="", rank=rank, world_size=self.ranks, role=self.roles.get(rank))
+            ranks.append((who, None, meter := RankMeter()))
             for step, slices in steps:
-                meter.add(step, slices)
-        return run
+                meter.add(StepSpans(step, slices))
+        return join_ranks("simulated", ranks)
 
     def documents(self, run_id="simulated", pid=100, host="node{}"):
         """One OTLP JSON document for each rank, written without otelprof's encoder."""

@@ -8,7 +8,7 @@ from typing import Any
 from otelprof._core import attributes as names
 from otelprof._core.errors import InputError
 from otelprof._core.model import Attributes, Kind, Site, Slice, Timeline
-from otelprof._read.anchor import anchor_together
+from otelprof._read.anchor import anchor
 from otelprof._read.names import UNNAMED
 from otelprof._read.nccl import collective_name
 from otelprof._read.nsys.database import open_database
@@ -63,7 +63,7 @@ def read_nsys(path: Path) -> list[Timeline]:
             f"{export.dropped:,} of its rows had an impossible time or no process, and were dropped"
         )
     if not export.has_clock:
-        anchor_together(timelines, path)
+        anchor(timelines, path)
     return timelines
 
 

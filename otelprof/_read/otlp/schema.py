@@ -45,11 +45,6 @@ class Status(_Message):
     code: int | str | None = None
     message: str | None = None
 
-    @property
-    def error(self) -> str | None:
-        failed = self.code in (2, "2", "STATUS_CODE_ERROR")
-        return mask_passwords(clean_text(self.message or "error")) if failed else None
-
 
 class Span(_Message):
     trace_id: str | None = None
@@ -87,3 +82,9 @@ def plain_attributes(pairs: list[KeyValue] | None) -> dict[str, Value]:
         for pair in pairs or ()
         if pair.key and pair.value and (value := pair.value.plain()) is not None
     }
+
+
+def error_of(status: Status | None) -> str | None:
+    if status is None or status.code not in (2, "2", "STATUS_CODE_ERROR"):
+        return None
+    return mask_passwords(clean_text(status.message or "error"))

@@ -8,7 +8,17 @@ import msgspec
 from msgspec import Raw
 
 from otelprof._core import attributes as names
-from otelprof._core.model import Attributes, Detail, Kind, Lane, Mark, Site, Slice, Timeline
+from otelprof._core.model import (
+    DEVICE_KINDS,
+    Attributes,
+    Detail,
+    Kind,
+    Lane,
+    Mark,
+    Site,
+    Slice,
+    Timeline,
+)
 from otelprof._read.anchor import last_ns
 from otelprof._read.arguments import CALL_ID
 from otelprof._read.fields import whole
@@ -23,7 +33,6 @@ from otelprof._read.trace_events.times import YEAR_NS, all_nanoseconds
 # `s`, `t` and `f` are arrows between slices. Kineto's only repeat the correlation ids.
 _PASSED_OVER = frozenset("Xstf")
 _BEGINS, _ENDS, _ASYNC = frozenset("BbS"), frozenset("EeF"), frozenset("bSeFnTp")
-_WORK = ("kernel", "memcpy", "memset")
 _COPIES = "gpu_user_annotation"
 _DEVICE_CATEGORIES = {_COPIES, "cuda_sync", "cuda_event", "mtia_ccp_events", "cuda_profiler_range"}
 # torch.autograd.profiler's own export has no categories, and these for process ids.
@@ -141,7 +150,7 @@ class Builder:
                 elif category == _COPIES:
                     self._copies.append(item)
                     continue
-                elif correlation is not None or kind in _WORK:
+                elif correlation is not None or kind in DEVICE_KINDS:
                     item.cause = int(correlation or 0)
                     work_ids.append(external or ABSENT)
                     self._work.append(item)
@@ -283,7 +292,7 @@ class Builder:
             kind = _AUTOGRAD_KINDS.get(text_of(event.pid), kind)
         on_stream = "stream" in args and "device" in args
         on_device = event.cat in _DEVICE_CATEGORIES or (
-            kind in _WORK or (kind == "other" and on_stream)
+            kind in DEVICE_KINDS or (kind == "other" and on_stream)
         )
         place = _place(event)._replace(on_device=on_device)
         if place.pid == "CUDA functions":

@@ -11,7 +11,7 @@ from typing import Any
 from otelprof._core import attributes as names
 from otelprof._core.errors import InputError
 from otelprof._core.model import Attributes, Origin, Timeline, Value
-from otelprof._read.anchor import EARLIEST_WALL_NS, anchor_together, last_ns, shift
+from otelprof._read.anchor import EARLIEST_WALL_NS, anchor, last_ns, shift
 from otelprof._read.fields import attribute_value, whole
 from otelprof._read.limits import HEADER_VALUES, MAX_EVENT_VALUES, count_values
 from otelprof._read.names import MAX_TEXT, clean_text
@@ -248,4 +248,4 @@ def _set_clock(
         for timeline in timelines if base_ns != added_ns else ():
             shift(timeline, base_ns - added_ns)
     else:
-        anchor_together(timelines, path)
+        anchor(timelines, path)

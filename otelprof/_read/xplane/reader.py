@@ -48,7 +48,7 @@ def read_xplane(path: Path) -> list[Timeline]:
             f"{space.dropped:,} of its events had an impossible time or no name, and were dropped"
         )
     if end_ns < EARLIEST_WALL_NS:
-        anchor(timeline, path)
+        anchor([timeline], path)
     return [timeline]
 
 

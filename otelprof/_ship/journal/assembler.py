@@ -1,8 +1,7 @@
 """Builds periods from a journal's records."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
-from typing import Protocol
 
 from otelprof._core import attributes as names
 from otelprof._ship.journal import ranges
@@ -19,14 +18,18 @@ _UNNAMED = Label("(unknown)")
 _DIED = "the process ended without leaving the profiler: it was killed, crashed or called os._exit"
 
 
-class Listener(Protocol):
-    def lost(self, spans: int, why: str) -> None: ...
-    def saw_memory(self, memory: records.Memory) -> None: ...
-
-
 class Assembler:
-    def __init__(self, state: JournalState, max_events: int, listener: Listener) -> None:
-        self._state, self._max_events, self._listener = state, max_events, listener
+    """`on_loss` hears how many spans the journal lacks, and why."""
+
+    def __init__(
+        self,
+        state: JournalState,
+        max_events: int,
+        on_loss: Callable[[int, str], None],
+        on_memory: Callable[[records.Memory], None] = lambda _: None,
+    ) -> None:
+        self._state, self._max_events = state, max_events
+        self._on_loss, self._on_memory = on_loss, on_memory
         # The job's latest answer to a request for its Python stacks.
         self.stacks: str | None = None
 
@@ -115,11 +118,11 @@ class Assembler:
             case records.WindowClosed():
                 state.closed_windows.append(note)
             case records.Memory():
-                self._listener.saw_memory(note)
+                self._on_memory(note)
             case records.Stacks():
                 self.stacks = note.text
             case records.Gap():
-                self._listener.lost(note.spans, note.why)
+                self._on_loss(note.spans, note.why)
                 state.current.broken = True
                 ranges.abandon_all(state)
             case records.Stopped():

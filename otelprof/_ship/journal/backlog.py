@@ -1,9 +1,8 @@
 """A device lags behind its host, so a window begins with work that earlier steps dispatched."""
 
 from otelprof._core import attributes as names
-from otelprof._core.model import Lane, Site, Slice, Timeline
+from otelprof._core.model import DEVICE_KINDS, Lane, Site, Slice, Timeline
 
-_DEVICE_KINDS = ("kernel", "memcpy", "memset")
 _XLA_RUN = (names.CATEGORY, "XLA Modules")
 
 
@@ -12,7 +11,7 @@ def set_backlog_apart(window: Timeline) -> None:
     if not window.steps:
         return
     sites = {work.site for work in window.slices}
-    queued = {site for site in sites if site.kind in _DEVICE_KINDS or _XLA_RUN in site.attributes}
+    queued = {site for site in sites if site.kind in DEVICE_KINDS or _XLA_RUN in site.attributes}
     if not queued:
         return
     flows = {work.flow for work in window.slices} - {0}

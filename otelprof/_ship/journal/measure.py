@@ -4,6 +4,7 @@ from operator import attrgetter
 
 from otelprof._core.step_record import OTHER, StepRecord
 from otelprof._spool.pending import Period, RecordedRange
+from otelprof._traces.phases import time_by_part
 
 _start_of = attrgetter("start_ns")
 
@@ -30,25 +31,10 @@ def _holding_up(period: Period) -> list[RecordedRange]:
 
 def phase_times(period: Period) -> dict[str, int]:
     """Each instant counts for one phase: of those that are running, the one that began last."""
-    totals = {"data": period.earlier_data_ns} if period.earlier_data_ns else {}
-    running: list[RecordedRange] = []
-    reached = period.start_ns
-
-    def advance(until_ns: int) -> None:
-        nonlocal reached
-        while running and reached < until_ns:
-            phase, end_ns = running[-1].label.phase or "", min(running[-1].end_ns, until_ns)
-            if end_ns > reached:
-                totals[phase] = totals.get(phase, 0) + end_ns - reached
-                reached = end_ns
-            if running[-1].end_ns <= reached:
-                running.pop()
-        reached = max(reached, until_ns)
-
-    for item in sorted(_holding_up(period), key=lambda item: (item.start_ns, -item.end_ns)):
-        advance(min(item.start_ns, period.end_ns))
-        running.append(item)
-    advance(period.end_ns)
+    claims = [(i.start_ns, i.end_ns, 0, i.label.phase or "") for i in _holding_up(period)]
+    totals = time_by_part(claims, period.start_ns, period.end_ns)
+    if period.earlier_data_ns:
+        totals["data"] = totals.get("data", 0) + period.earlier_data_ns
     return totals
 
 

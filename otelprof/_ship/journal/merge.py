@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from otelprof._core import attributes as names
 from otelprof._core.model import Detail, Lane, Site, Slice, Step, Timeline
-from otelprof._read.names import split_volatile
+from otelprof._read.names import clean_text, split_volatile
 from otelprof._ship.journal.backlog import set_backlog_apart
 from otelprof._ship.journal.timelines import TimelineBuilder, inside, keep_in, ranges_to_ship
 from otelprof._spool.pending import Period, RecordedRange
@@ -280,7 +280,7 @@ class _Merger:
         name = item.label.name or site.name
         if site.name != name or site.lane is not lane:
             key = (site, name, lane)
-            copy.site = self._renamed.get(key) or replace(site, name=name, lane=lane)
+            copy.site = self._renamed.get(key) or replace(site, name=clean_text(name), lane=lane)
             self._renamed[key] = copy.site
         if self._outlasts_window(item):
             copy.end_ns = max(copy.end_ns, item.end_ns + self._offset_ns)

@@ -70,7 +70,7 @@ class ShipmentQueue:
         self,
         state: JournalState,
         slow_step_ratio: float,
-        on_step: Callable[[Period, StepRecord], None],
+        on_step: Callable[[Period, StepRecord], None] | None = None,
     ) -> None:
         self._state, self._slow_step_ratio, self._on_step = state, slow_step_ratio, on_step
         self._held_ranges = sum(map(_weight, state.held))
@@ -138,7 +138,8 @@ class ShipmentQueue:
         if not period.ships and period.reason and may_ship(state, period, number, period.reason):
             period.ships = period.alone = True
         if real:
-            self._on_step(period, record_of(period, state.identified.identity.rank))
+            if self._on_step is not None:
+                self._on_step(period, record_of(period, state.identified.identity.rank))
             state.recent.append(period.empty_copy())
             del state.recent[:-_MAX_RECENT]
 

@@ -1,6 +1,7 @@
 """Turns periods into the timeline model."""
 
 from collections.abc import Iterable
+from functools import partial
 
 from otelprof._core import attributes as names
 from otelprof._core.model import Attributes, Detail, Lane, Mark, Site, Slice, Step, Timeline, Value
@@ -12,6 +13,9 @@ from otelprof._spool.records import Failure, Label, Thread
 _MAX_CACHED = 10_000
 # Shorter collections count towards the phase, and would only clutter the trace.
 _LEAST_GC_NS = 1_000_000
+
+
+_masked = partial(mask_passwords, may_be_cut=False)
 
 
 def _failed(failure: Failure, time_ns: int, lane: Lane) -> tuple[Mark, str]:
@@ -73,8 +77,8 @@ class TimelineBuilder:
         if lane is None:
             known = (
                 (names.THREAD_ID, thread.thread_id),
-                (names.THREAD_NAME, thread.thread_name),
-                (names.TASK, thread.task),
+                (names.THREAD_NAME, _masked(thread.thread_name)),
+                (names.TASK, _masked(thread.task or "")),
             )
             attributes = tuple((name, value) for name, value in known if value)
             lane = self._lanes[thread] = Lane(attributes=attributes)
@@ -92,7 +96,7 @@ class TimelineBuilder:
         if site is None:
             phase = ((names.PHASE, label.phase),) if label.phase else ()
             site = self._sites[label, lane] = Site(
-                label.name or "(unnamed)", label.kind, lane, phase
+                _masked(label.name) or "(unnamed)", label.kind, lane, phase
             )
         end_ns = item.end_ns + offset_ns
         return Slice(site, item.start_ns + offset_ns, end_ns, 0, 0, self.detail(item, end_ns, lane))

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from msgspec import Struct
 from otelprof._core.errors import InputError
 from otelprof._core.model import Timeline
 from otelprof._core.request import Request
-from otelprof._read.profiles import read_profile
+from otelprof._read.profiles import blaming, read_profile
 from otelprof._read.source import open_source
 from otelprof._traces.encode import encode_requests
 from otelprof._traces.fragments import Fragment, map_timeline
@@ -57,7 +56,7 @@ class Converter:
     def survey(self, path: Path) -> Survey:
         abandoned = threading.Event()
         # Hashing releases the GIL, so beside the reader it takes no time.
-        with _blaming(path), ThreadPoolExecutor(1, "otelprof-digest") as hasher:
+        with blaming(path), ThreadPoolExecutor(1, "otelprof-digest") as hasher:
             digest = hasher.submit(_digest, path, abandoned)
             try:
                 timelines = self._read(path)
@@ -71,7 +70,7 @@ class Converter:
     def convert(self, path: Path, placements: Sequence[Placement]) -> Iterator[Request | Tally]:
         """The requests of a surveyed file, given a placement for each of its outlines."""
         outlines = self._surveyed.pop(path)
-        with _blaming(path):
+        with blaming(path):
             timelines = self._held.pop(path, None)
             if timelines is None:
                 timelines = self._read(path)
@@ -133,15 +132,3 @@ def _digest(path: Path, abandoned: threading.Event) -> str:
         while not abandoned.is_set() and (block := source.read(1 << 22)):
             digest.update(block)
     return digest.hexdigest()
-
-
-@contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except MemoryError:
-        raise InputError(f"{path}: there is not enough memory to read it") from None
-    except Exception as error:
-        raise InputError(f"{path}: converting it failed ({error!r:.300})") from error

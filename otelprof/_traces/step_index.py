@@ -11,7 +11,7 @@ OUTSIDE = -1
 _FOREVER = 1 << 200
 
 
-class Calendar:
+class StepIndex:
     """Time, cut into periods of one step each. Of steps that overlap, the later wins."""
 
     def __init__(self, steps: Sequence[Step], chosen: Iterable[int]) -> None:

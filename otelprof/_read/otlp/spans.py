@@ -1,10 +1,13 @@
-"""OTLP JSON lines, as `otelprof receive`, `send --out` and the Collector write them.
+"""Gathers otelprof's own spans into each process's steps, from OTLP JSON files or from a spool.
 
-Spans arrive in any order, over any number of files, and a retry may have repeated them.
+Spans arrive in any order, over any number of files, and a retry may have repeated them. Their
+times are given as they were recorded, whatever `--shift-to-now` made of them.
 """
 
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import cast, get_args
+from typing import Any, cast, get_args
 
 import msgspec
 from msgspec import Struct
@@ -12,11 +15,22 @@ from msgspec import Struct
 from otelprof._core import attributes as names
 from otelprof._core.errors import InputError
 from otelprof._core.identity import Identity
-from otelprof._core.model import Attributes, Detail, Kind, Lane, Site, Slice, Step, Timeline, Value
+from otelprof._core.model import (
+    Attributes,
+    Detail,
+    Kind,
+    Lane,
+    Site,
+    Slice,
+    Step,
+    StepSpans,
+    Timeline,
+    Value,
+)
 from otelprof._read.anchor import shift
 from otelprof._read.names import UNNAMED, clean_text
 from otelprof._read.otlp.documents import split_documents
-from otelprof._read.otlp.schema import ResourceSpans, Span, TracesData, plain_attributes
+from otelprof._read.otlp.schema import Span, TracesData, error_of, plain_attributes
 from otelprof._read.source import open_source
 
 _DECODER = msgspec.json.Decoder(TracesData, strict=False)
@@ -25,29 +39,18 @@ _OF_LANE = (names.THREAD_ID, names.THREAD_NAME, names.TASK, names.STREAM)
 _OF_SITE = (names.PHASE, names.COLLECTIVE_NAME, names.INPUT_SHAPES, names.UNFINISHED)
 
 
-class ShippedStep(Struct):
-    """A `rank` span and what lay under it. Work outside any step has `numbered` false.
-
-    Times are as they were recorded, whatever `--shift-to-now` made of them.
-    """
-
-    step: Step
-    numbered: bool
-    trace_id: str
-    slices: list[Slice] = []
-    folded: int = 0
-
-
 class Process(Struct, eq=False):
     identity: Identity
     host: str | None
-    steps: list[ShippedStep] = []
+    steps: list[StepSpans] = []
 
 
 class _Fragment(Struct):
     """One process's spans in one trace, by span id."""
 
-    roots: dict[str, ShippedStep] = {}
+    roots: dict[str, StepSpans] = {}
+    # Steps that came whole. They replace any copy that came span by span.
+    whole: dict[str, StepSpans] = {}
     slices: dict[str, Slice] = {}
     parents: dict[str, str] = {}
     number: int | None = None
@@ -55,13 +58,13 @@ class _Fragment(Struct):
     shift_ns: int = 0
 
 
-class OtlpLines:
+class SpanReader:
     """Collects files with `read`, then gives what all of them hold with `processes`."""
 
     def __init__(self) -> None:
         self.problems: list[str] = []
         self._processes: dict[object, Process] = {}
-        self._fragments: dict[tuple[Process, str], _Fragment] = {}
+        self._fragments: dict[tuple[Process, str], _Fragment] = defaultdict(_Fragment)
         self._lanes: dict[tuple[str, Attributes], Lane] = {}
         self._sites: dict[tuple[str, str, Lane, Attributes], Site] = {}
 
@@ -72,7 +75,8 @@ class OtlpLines:
         with open_source(path) as source:
             for number, document in split_documents(source):
                 try:
-                    spans += self.add(document)
+                    data = _decode(document)
+                    spans += self.add((data.result or data).resource_spans or (), plain_attributes)
                     sound += 1
                 except (msgspec.MsgspecError, RecursionError) as error:
                     damaged += 1
@@ -86,14 +90,29 @@ class OtlpLines:
             self.problems.append(f"{path}: {source.damage}")
         return spans
 
-    def add(self, document: bytes) -> int:
-        data = _decode(document)
-        return sum(map(self._add_resource, (data.result or data).resource_spans or ()))
+    def add(self, batches: Iterable[Any], plain: Callable[[Any], dict[str, Value]]) -> int:
+        """Takes `ResourceSpans`, as JSON or protobuf, with a function to read their attributes."""
+        count = 0
+        for batch in batches:
+            resource = plain(batch.resource.attributes if batch.resource else None)
+            for span in (span for scope in batch.scope_spans or () for span in scope.spans or ()):
+                attributes = plain(span.attributes)
+                if names.KIND in attributes and span.span_id and span.start_time_unix_nano:
+                    count += 1
+                    if attributes[names.KIND] != "step":
+                        self._add_span(self._process(resource, attributes), span, attributes)
+        return count
+
+    def add_step(self, resource: Attributes, span_id: bytes, spans: StepSpans) -> None:
+        """Takes a step that was never encoded, with the id that its `rank` span would have."""
+        key = self._process(dict(resource), {}), spans.trace_id or ""
+        self._fragments[key].whole[_id(span_id)] = spans
 
     def processes(self) -> list[Process]:
         orphans = 0
         for (process, trace_id), fragment in self._fragments.items():
-            process.steps += (steps := _assemble(fragment, trace_id))
+            steps = _assemble(fragment, trace_id) | fragment.whole
+            process.steps += steps.values()
             orphans += 0 if steps else len(fragment.slices)
         if orphans:
             self.problems.append(f"left out {orphans:,} span(s) whose rank span is missing")
@@ -101,18 +120,6 @@ class OtlpLines:
         for process in self._processes.values():
             process.steps.sort(key=lambda shipped: (shipped.step.start_ns, shipped.step.end_ns))
         return [process for process in self._processes.values() if process.steps]
-
-    def _add_resource(self, batch: ResourceSpans) -> int:
-        resource = plain_attributes(batch.resource.attributes if batch.resource else None)
-        count = 0
-        for scope in batch.scope_spans or ():
-            for span in scope.spans or ():
-                attributes = plain_attributes(span.attributes)
-                if names.KIND in attributes and span.span_id and span.start_time_unix_nano:
-                    count += 1
-                    if attributes[names.KIND] != "step":
-                        self._add_span(self._process(resource, attributes), span, attributes)
-        return count
 
     def _process(self, resource: dict[str, Value], attributes: dict[str, Value]) -> Process:
         rank = whole(attributes.get(names.RANK, resource.get(names.RANK))) or 0
@@ -122,7 +129,7 @@ class OtlpLines:
         if key not in self._processes:
             role = resource.get(names.ROLE)
             identity = Identity(
-                run_id=str(run),
+                run_id=clean_text(str(run)),
                 attempt=whole(attempt) or 0,
                 rank=rank,
                 world_size=whole(resource.get(names.WORLD_SIZE)),
@@ -133,9 +140,7 @@ class OtlpLines:
 
     def _add_span(self, process: Process, span: Span, attributes: dict[str, Value]) -> None:
         trace_id, span_id = _id(span.trace_id), _id(span.span_id)
-        fragment = self._fragments.get((process, trace_id))
-        if fragment is None:
-            fragment = self._fragments[process, trace_id] = _Fragment()
+        fragment = self._fragments[process, trace_id]
         if span_id in fragment.parents:
             return
         fragment.parents[span_id] = _id(span.parent_span_id)
@@ -145,13 +150,13 @@ class OtlpLines:
 
         start_ns = span.start_time_unix_nano or 0
         end_ns = max(start_ns, span.end_time_unix_nano or 0)
-        error = span.status.error if span.status else None
+        error = error_of(span.status)
         kind, lane = str(attributes[names.KIND]), self._lane(attributes)
         if kind == "rank":
             fragment.shift_ns = whole(attributes.get(names.SHIFT)) or 0
             detail = Detail(tuple(attributes.items()), error=error)
             step = Step(number or 0, start_ns, end_ns, lane, detail=detail)
-            fragment.roots[span_id] = ShippedStep(step, number is not None, trace_id)
+            fragment.roots[span_id] = StepSpans(step, [], number is not None, trace_id)
             return
         kept = tuple((key, attributes[key]) for key in _OF_SITE if key in attributes)
         key = span.name or UNNAMED, kind if kind in _KINDS else "other", lane, kept
@@ -179,8 +184,10 @@ def whole(value: Value | None) -> int | None:
         return None
 
 
-def _id(text: str | None) -> str:
+def _id(text: str | bytes | None) -> str:
     """Hex ids are the same in either case. Stock protobuf JSON writes base64, which is not."""
+    if isinstance(text, bytes):
+        return text.hex()
     return (text or "") if not text or text.endswith("=") else text.lower()
 
 
@@ -191,21 +198,20 @@ def _decode(document: bytes) -> TracesData:
         return _DECODER.decode(document.decode(errors="replace"))
 
 
-def _assemble(fragment: _Fragment, trace_id: str) -> list[ShippedStep]:
+def _assemble(fragment: _Fragment, trace_id: str) -> dict[str, StepSpans]:
     """Put each slice under its `rank` span, and tie kernels to what launched them."""
+    slices = list(fragment.slices.values())
     if not fragment.roots:
         # The rank span was lost, and what lay under it says nothing true of the step's length.
-        start_ns = min(piece.start_ns for piece in fragment.slices.values())
-        end_ns = max(piece.end_ns for piece in fragment.slices.values())
-        step = Step(fragment.number or 0, start_ns, end_ns, Lane())
-        if not any(piece.site.kind == "stall" for piece in fragment.slices.values()):
-            return []
-        fragment.roots[""] = ShippedStep(step, fragment.number is not None, trace_id)
+        if not any(piece.site.kind == "stall" for piece in slices):
+            return {}
+        step = Step(fragment.number or 0, *(Timeline(slices=slices).extent() or (0, 0)), Lane())
+        fragment.roots[""] = StepSpans(step, [], fragment.number is not None, trace_id)
     fallback = max(fragment.roots.values(), key=lambda shipped: shipped.step.end_ns)
     fallback.folded = fragment.folded
     if fragment.shift_ns:
         steps = [shipped.step for shipped in fragment.roots.values()]
-        shift(Timeline(steps=steps, slices=list(fragment.slices.values())), -fragment.shift_ns)
+        shift(Timeline(steps=steps, slices=slices), -fragment.shift_ns)
     homes = dict(fragment.roots)
     for flow, (span_id, piece) in enumerate(fragment.slices.items(), 1):
         if parent := fragment.slices.get(fragment.parents[span_id]):
@@ -219,4 +225,4 @@ def _assemble(fragment: _Fragment, trace_id: str) -> list[ShippedStep]:
         home = homes.get(span_id, fallback)
         homes.update(dict.fromkeys(path, home))
         home.slices.append(piece)
-    return list(fragment.roots.values())
+    return fragment.roots

@@ -1,17 +1,17 @@
-"""Time by operator and kernel."""
+"""Adds up a step's time by operator and kernel."""
 
 from collections.abc import Sequence
 
 from otelprof._core import attributes as names
-from otelprof._core.model import Lane, Site, Slice, Value
-from otelprof._verdict.phases import DEVICE_KINDS, phase_of
-from otelprof._verdict.run import Cost, Costs
+from otelprof._core.model import DEVICE_KINDS, Lane, Site, Slice
+from otelprof._core.totals import Cost, Costs
+from otelprof._traces.phases import phase_of
 
 
-def shapes_of(piece: Slice) -> tuple[str, ...]:
-    own = piece.detail.attributes if piece.detail else ()
-    shapes: Value = dict(piece.site.attributes + own).get(names.INPUT_SHAPES, ())
-    return tuple(map(str, shapes)) if isinstance(shapes, tuple) else ()
+def shapes_of(piece: Slice) -> list[str]:
+    """Those of its inputs that are tensors."""
+    shapes = piece.attributes.get(names.INPUT_SHAPES)
+    return [str(shape) for shape in shapes if shape != "[]"] if isinstance(shapes, tuple) else []
 
 
 def add_costs(costs: Costs, slices: Sequence[Slice]) -> None:
@@ -32,11 +32,10 @@ def add_costs(costs: Costs, slices: Sequence[Slice]) -> None:
     known: dict[Site, str] = {}
 
     def shapes(piece: Slice) -> str:
-        if piece.detail or piece.site not in known:
-            text = " ".join(shape for shape in shapes_of(piece) if shape != "[]")
-            if piece.detail:
-                return text
-            known[piece.site] = text
+        if piece.detail:
+            return " ".join(shapes_of(piece))
+        if piece.site not in known:
+            known[piece.site] = " ".join(shapes_of(piece))
         return known[piece.site]
 
     def count(kind: str, piece: Slice, shape: str) -> Cost:
@@ -65,12 +64,3 @@ def add_costs(costs: Costs, slices: Sequence[Slice]) -> None:
                 launched_with[piece.flow] = enclosing[-1][2]
     for piece in kernels:
         count("kernel", piece, shapes(piece) or launched_with.get(piece.cause, ""))
-
-
-def merge_costs(into: Costs, costs: Costs, *, by_shape: bool = True) -> Costs:
-    for (kind, name, shapes), cost in costs.items():
-        merged = into.setdefault((kind, name, shapes if by_shape else ""), Cost())
-        merged.calls += cost.calls
-        merged.total_ns += cost.total_ns
-        merged.self_ns += cost.self_ns
-    return into

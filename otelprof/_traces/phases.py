@@ -1,17 +1,35 @@
-"""Giving each instant of a step to one part, from its ranges, operators and kernels."""
+"""Gives each instant of a step to one part: a phase, a user's other range, or `other`."""
 
 import heapq
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
+from functools import lru_cache
 
 from otelprof._core import attributes as names
-from otelprof._core.model import Lane, Site, Slice, Step
+from otelprof._core.model import DEVICE_KINDS, Lane, Site, Slice, Step
 from otelprof._core.step_record import OPERATORS, OTHER
-from otelprof._verdict.phase_names import phase_named
 
-DEVICE_KINDS = ("kernel", "memcpy", "memset")
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+# Matched against a name's words, in lower case and joined by single spaces.
+_PATTERNS = {
+    phase: re.compile(pattern)
+    for phase, pattern in {
+        "data": r"^(data|batch|input|inputs|load|loading|fetch|io)$"
+        r"|\b(data ?load(er|ing)?|loader|data (wait|fetch)|input pipeline|iterator get next"
+        r"|(load|get|next|fetch|read|copy|wait for|wait) (data|batch|input)s?)\b",
+        "forward": r"\b(forward|fwd|loss)\b",
+        "backward": r"\b(backward|bwd|backprop)\b",
+        "optimizer": r"\b(optimi[sz]er|optim|opt step|zero grad)\b|^(opt|update|optimi[sz]e)$",
+        "collective": r"\b(all ?reduce|all ?gather|reduce ?scatter|all ?to ?all|barrier"
+        r"|collectives?)\b|^(comms?|communication|sync|broadcast|grad sync|sync grad(ient)?s)$",
+        "gc": r"^(gc|gc collect|garbage collection)$",
+        "compile": r"^(re)?compil(e|ation)$|\bdynamo timed\b",
+        "checkpoint": r"^(checkpoint(ing)?|ckpt|save)$"
+        r"|\b(save (checkpoint|ckpt|model)|(checkpoint|ckpt) sav(e|ing))\b",
+    }.items()
+}
 # Until 2021 torch showed only the graph's nodes, such as `AddmmBackward0`.
 _AUTOGRAD = re.compile(r"autograd::engine::evaluate_function|torch::autograd::|\w+Backward\d?\Z")
 
@@ -33,21 +51,26 @@ _Claimed = tuple[int, int, int, str]
 _Stretch = tuple[int, int, str]
 
 
-def thread_of(lane: Lane) -> object:
+def _thread_of(lane: Lane) -> object:
     return dict(lane.attributes).get(names.THREAD_ID)
 
 
-def is_collective(site: Site) -> bool:
-    return any(key == names.COLLECTIVE_NAME for key, _ in site.attributes)
+@lru_cache(maxsize=4096)
+def phase_named(name: str) -> str | None:
+    """The phase of `data`, `## forward ##` or `Optimizer.step#SGD.step`; None if not just one."""
+    words = " ".join(_WORD.findall(name[:200])).lower().replace("loss backward", "backward")
+    found = [phase for phase, pattern in _PATTERNS.items() if pattern.search(words)]
+    return found[0] if len(found) == 1 else None
 
 
 def phase_of(site: Site) -> str | None:
     """The phase that a span states, or that its kind or name implies."""
-    if (stated := dict(site.attributes).get(names.PHASE)) in names.PHASES:
-        return str(stated)
+    stated = dict(site.attributes)
+    if stated.get(names.PHASE) in names.PHASES:
+        return str(stated[names.PHASE])
     if site.kind in ("gc", "compile"):
         return site.kind
-    if is_collective(site):
+    if names.COLLECTIVE_NAME in stated:
         return "collective"
     if site.kind == "op" and _AUTOGRAD.match(site.name):
         return "backward"
@@ -66,20 +89,24 @@ def derive_parts(step: Step, slices: Sequence[Slice], begin_ns: int) -> tuple[di
     """
     phases = {site: phase_of(site) for site in {piece.site for piece in slices}}
     on_device = [piece for piece in slices if piece.site.kind in DEVICE_KINDS]
-    stretches = _resolve(_host_claims(step, slices, phases))
+    claims = _host_claims(step, slices, phases)
     end_ns = step.end_ns
     if on_device:
         end_ns = max(end_ns, max(piece.end_ns for piece in on_device))
         launches = {piece.flow: piece.start_ns for piece in slices if piece.flow}
-        claims = _device_claims(on_device, launches, stretches, phases)
-        stretches = _resolve(claims + [(start, end, 0, part) for start, end, part in stretches])
+        claims += _device_claims(on_device, launches, _resolve(claims), phases)
+    parts = time_by_part(claims, begin_ns, end_ns)
+    parts[OTHER] = parts.get(OTHER, 0) + max(0, end_ns - begin_ns - sum(parts.values()))
+    return parts, end_ns
+
+
+def time_by_part(claims: list[_Claimed], begin_ns: int, end_ns: int) -> dict[str, int]:
+    """The time that each part wins between these two. A claim is (start, end, strength, part)."""
     parts: dict[str, int] = {}
-    for start, end, part in stretches:
+    for start, end, part in _resolve(claims):
         if (length := min(end, end_ns) - max(start, begin_ns)) > 0:
             parts[part] = parts.get(part, 0) + length
-    rest = max(0, end_ns - begin_ns - sum(parts.values()))
-    parts[OTHER] = parts.get(OTHER, 0) + rest
-    return parts, end_ns
+    return parts
 
 
 def _training_lanes(step: Step, slices: Sequence[Slice]) -> set[Lane]:
@@ -89,9 +116,9 @@ def _training_lanes(step: Step, slices: Sequence[Slice]) -> set[Lane]:
         if piece.site.kind in ("range", "op"):
             lane = piece.site.lane
             time_by_lane[lane] = time_by_lane.get(lane, 0) + piece.end_ns - piece.start_ns
-    thread = thread_of(step.lane)
+    thread = _thread_of(step.lane)
     if thread is not None or not time_by_lane:
-        return {step.lane, *(lane for lane in time_by_lane if thread_of(lane) == thread)}
+        return {step.lane, *(lane for lane in time_by_lane if _thread_of(lane) == thread)}
     return {max(time_by_lane, key=time_by_lane.__getitem__)}
 
 

@@ -5,12 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from otelprof._core import attributes as names
-from otelprof._core.model import Lane
-from otelprof._verdict.costs import add_costs
-from otelprof._verdict.counters import merge_counted_parts
-from otelprof._verdict.measure import RankMeter
-from otelprof._verdict.phase_names import phase_named
-from otelprof._verdict.run import Cost, Run
+from otelprof._core.model import Lane, StepSpans
+from otelprof._core.totals import Cost
+from otelprof._traces.costs import add_costs
+from otelprof._traces.phases import phase_named
+from otelprof._traces.step_records import RankMeter
+from otelprof._verdict.run import Run, merge_counted_parts
 from tests.support.simulated import LANE, MS, span, step_of
 
 WORKER = Lane(attributes=((names.THREAD_ID, 8),))
@@ -19,10 +19,8 @@ ALLREDUCE = {names.COLLECTIVE_NAME: "allreduce"}
 
 
 def measured(*steps):
-    run = Run(name="test")
-    meter = RankMeter(run, 0)
-    for step, slices in steps:
-        meter.add(step, slices)
+    meter = RankMeter()
+    run = Run(name="test", steps=[meter.add(StepSpans(*step)) for step in steps])
     merge_counted_parts(run)
     return [{part: ns / MS for part, ns in s.phases_ns.items() if ns} for s in run.steps]
 

@@ -1,0 +1,183 @@
+"""Makes step records from spans, whether those came from a profile, a spool or OTLP."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+from msgspec.structs import replace
+
+from otelprof._core import attributes as names
+from otelprof._core.model import DEVICE_KINDS, Detail, Lane, Slice, Step, StepSpans, Timeline
+from otelprof._core.step_record import BETWEEN, OTHER, Stall, StepRecord
+from otelprof._core.totals import DEVICE_ATTRIBUTES, Costs
+from otelprof._traces.costs import add_costs, shapes_of
+from otelprof._traces.phases import derive_parts, phase_named, phase_of
+from otelprof._traces.steps import split_into_steps
+
+_RECORDED_KINDS = ("op", "launch", *DEVICE_KINDS)
+
+
+def spans_by_step(timeline: Timeline) -> Iterator[StepSpans]:
+    """Each step as it would be sent with no limit on its bytes."""
+    for work in split_into_steps(timeline):
+        step = work.step or Step(0, work.start_ns, work.end_ns, Lane())
+        detail = step.detail or Detail()
+        detail = replace(detail, attributes=work.totals.as_attributes() + detail.attributes)
+        yield StepSpans(replace(step, detail=detail), work.slices, work.step is not None)
+
+
+class RankMeter:
+    """Measures one rank's steps, which must be added in the order that they began."""
+
+    def __init__(self) -> None:
+        self.steps: list[StepRecord] = []
+        # By step number.
+        self.stalls: dict[int | None, Stall] = {}
+        self.costs: Costs = {}
+        self.folded = 0
+        self.kernels_untraced: str | None = None
+        self._last: tuple[int, int] | None = None
+        self._host_end_ns = self._work_end_ns = 0
+
+    def add(self, spans: StepSpans) -> StepRecord | None:
+        """The step's record, or None if the spans were only news of a stall."""
+        step, detail = spans.step, spans.step.detail or Detail()
+        stated = dict(detail.attributes)
+        record = StepRecord(
+            number=step.number if spans.numbered else None,
+            lap=step.lap,
+            start_ns=step.start_ns,
+            duration_ns=step.end_ns - step.start_ns,
+            disturbed=names.WINDOW_CUT_SHORT in stated,
+            reason=str(stated.get(names.REASON, "")) or None,
+            error=detail.error,
+            trace_id=spans.trace_id,
+        )
+        slices = [piece for piece in spans.slices if piece.site.kind != "stall"]
+        stall = next((piece for piece in spans.slices if piece.site.kind == "stall"), None)
+        if stall:
+            self._add_stall(record, stall, slices)
+        if record.reason in ("recovered", "died") and (known := self.stalls.get(record.number)):
+            known.outcome = record.reason
+            if stall is None and record.reason == "recovered":
+                known.waited_ns = max(known.waited_ns, record.duration_ns)
+        if stall and record.reason != "died":
+            return None
+
+        record.read_attributes(stated)
+        record.phases_ns = self._parts(step, slices, record)
+        record.input_size = record.input_size or _input_size(slices)
+        compiles = sum(piece.site.kind == "compile" for piece in slices)
+        record.compilations = (
+            record.compilations or compiles or int(bool(record.phases_ns.get("compile")))
+        )
+        record.profiled = any(piece.site.kind in _RECORDED_KINDS for piece in slices)
+        if record.error or record.reason in ("failed", "died"):
+            record.ended_in = _ended_in(slices)
+        for name, key in DEVICE_ATTRIBUTES.items():
+            if isinstance(total := stated.get(key), int):
+                record.device[name] = max(total, 0)
+        if names.KERNELS_UNTRACED in stated:
+            self.kernels_untraced = str(stated[names.KERNELS_UNTRACED])
+        self.steps.append(record)
+        self.folded += spans.folded
+        add_costs(self.costs, slices)
+        return record
+
+    def _parts(self, step: Step, slices: list[Slice], record: StepRecord) -> dict[str, int]:
+        follows = self._last == (step.lap, step.number - 1)
+        lag_ns = self._work_end_ns - self._host_end_ns if follows else 0
+        gap_ns = step.start_ns - self._work_end_ns - record.paused_ns if follows else 0
+        if record.phases_ns:
+            parts = _with_ranges(record.phases_ns, record.duration_ns, step, slices)
+            self._work_end_ns = step.end_ns
+        else:
+            begin_ns = max(step.start_ns, self._work_end_ns) if lag_ns else step.start_ns
+            parts, self._work_end_ns = derive_parts(step, slices, begin_ns)
+        # A loop that marks only part of each turn as its step may load data in between.
+        if gap_ns > (step.end_ns - step.start_ns) / 100:
+            parts[BETWEEN] = gap_ns
+        self._last, self._host_end_ns = (step.lap, step.number), step.end_ns
+        return parts
+
+    def _add_stall(self, record: StepRecord, span: Slice, slices: Sequence[Slice]) -> None:
+        waited_ns = span.end_ns - span.start_ns
+        if known := self.stalls.get(record.number):
+            known.waited_ns = max(known.waited_ns, waited_ns)
+            return
+        stated = span.attributes
+        ranges = stated.get(names.STALL_RANGES, ())
+        lines = tuple(map(str, ranges) if isinstance(ranges, tuple) else str(ranges).split("\n"))
+        last = str(stated.get(names.STALL_COLLECTIVE, "")) or None
+        entered = stated.get(names.STALL_COLLECTIVES)
+        self.stalls[record.number] = Stall(
+            step=record.number,
+            waited_ns=waited_ns,
+            open_ranges=lines,
+            last_collective=last,
+            collectives=entered if isinstance(entered, int) else None,
+            phase=_ended_in(slices) or _innermost_phase(lines, last),
+            stacks=str(stated.get(names.CODE_STACK, "")),
+            trace_id=record.trace_id,
+        )
+
+
+def _with_ranges(
+    timed: dict[str, int], length_ns: int, step: Step, slices: Sequence[Slice]
+) -> dict[str, int]:
+    """The user's ranges account for what they can of the time that no timed phase took."""
+    ranges = [piece for piece in slices if piece.site.kind in ("range", "gc", "compile")]
+    derived, _ = derive_parts(step, ranges, step.start_ns)
+    extra = {part: ns - timed.get(part, 0) for part, ns in derived.items() if part != OTHER}
+    extra = {part: ns for part, ns in extra.items() if ns > 0}
+    rest_ns = max(0, length_ns - sum(timed.values()))
+    scale = min(1.0, rest_ns / max(1, sum(extra.values())))
+    parts = dict.fromkeys(derived, 0) | timed
+    for part, ns in extra.items():
+        parts[part] += int(ns * scale)
+    parts[OTHER] = rest_ns - sum(int(ns * scale) for ns in extra.values())
+    return parts
+
+
+def _input_size(slices: Sequence[Slice]) -> int:
+    """Elements given to the user's ranges, else to operators, weights and all."""
+    for kind in ("range", "op"):
+        sizes: dict[object, int] = {}
+        total = 0
+        for piece in slices:
+            if piece.site.kind == kind:
+                key = id(piece.detail), piece.site
+                if key not in sizes:
+                    sizes[key] = max(map(_elements, shapes_of(piece)), default=0)
+                total += sizes[key]
+        if total:
+            return total
+    return 0
+
+
+def _elements(shape: str) -> int:
+    lengths = shape.strip("[]").split(",")
+    plain = len(lengths) <= 16 and all(n.isdecimal() and len(n) < 13 for n in lengths)
+    return prod(map(int, lengths)) if plain else 0
+
+
+def _ended_in(slices: Sequence[Slice]) -> str | None:
+    """The phase, else the name, of the innermost range that raised or was left open."""
+    cut = [
+        piece
+        for piece in slices
+        if (piece.detail and piece.detail.error) or piece.attributes.get(names.UNFINISHED)
+    ]
+    cut.sort(key=lambda piece: -piece.start_ns)
+    phases = (phase for piece in cut if (phase := phase_of(piece.site)))
+    return next(phases, cut[0].site.name if cut else None)
+
+
+def _innermost_phase(open_ranges: Sequence[str], last_collective: str | None) -> str | None:
+    """From lines such as `MainThread: backward > allreduce`."""
+    for line in open_ranges:
+        chain = (line.partition(": ")[2] or line).split(" > ")
+        if chain[-1] == last_collective:
+            return "collective"
+        if phase := next(filter(None, map(phase_named, reversed(chain))), None):
+            return phase
+    return None
