@@ -17,7 +17,7 @@ from requests.adapters import HTTPAdapter
 from otelprof._otlp.transports.responses import MAX_RESPONSE_BYTES
 
 # Its messages quote the URL, whose query can hold a token. This module never runs in the job.
-logging.getLogger("urllib3").propagate = False
+logging.getLogger("urllib3").setLevel(logging.CRITICAL)
 
 
 class Answer(NamedTuple):
