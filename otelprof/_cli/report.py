@@ -16,13 +16,12 @@ from otelprof._core.settings import parse_ranks
 from otelprof._read.discover import holds_profile
 from otelprof._read.names import clean_text
 from otelprof._read.otlp.documents import holds_otlp
-from otelprof._report.document import DEFAULT_TOLERANCE, Judged, judge, report_of
+from otelprof._report.document import DEFAULT_TOLERANCE, JudgedRun, judge, report_of
 from otelprof._report.excerpts import Excerpts
 from otelprof._report.html import check_target, write_page
 from otelprof._report.load import Loaded, load_runs
 from otelprof._report.text import open_console, print_run
 from otelprof._verdict.finding import listed
-from otelprof._verdict.run import Run
 
 
 @click.command("report")
@@ -87,7 +86,8 @@ def command(
     loaded = _load(paths, run_id and clean_text(run_id), step_range, excerpts if html else None)
     if not loaded.runs:
         return 2
-    _give_roles(loaded.runs, given_roles)
+    for run in loaded.runs:
+        run.roles |= given_roles
     before = None
     if baseline:
         earlier = _load(baseline, None, step_range, None)
@@ -140,7 +140,7 @@ def _load(
     return loaded
 
 
-def _baseline(earlier: Loaded) -> Judged:
+def _baseline(earlier: Loaded) -> JudgedRun:
     runs = [run for run in earlier.runs if run.steps]
     if not runs:
         raise InputError("the baseline holds nothing to compare with")
@@ -150,7 +150,7 @@ def _baseline(earlier: Loaded) -> Judged:
     return judge(latest)
 
 
-def _print(runs: Sequence[Judged]) -> None:
+def _print(runs: Sequence[JudgedRun]) -> None:
     console = open_console()
     for at, run in enumerate(runs):
         if at:
@@ -172,11 +172,6 @@ def _parse_roles(options: Sequence[str]) -> dict[int, str]:
             raise UsageError(f"--role gives {listed('rank', clash)} more than one role")
         roles |= dict.fromkeys(chosen, name.strip())
     return roles
-
-
-def _give_roles(runs: Sequence[Run], roles: dict[int, str]) -> None:
-    for run in runs:
-        run.roles |= roles
 
 
 def _parse_percent(text: str) -> float:

@@ -21,7 +21,7 @@ def attribute_value(value: Any) -> Value:
     return _scalar(value)
 
 
-def whole(value: Any) -> int | None:
+def as_int(value: Any) -> int | None:
     """A 64-bit integer, however it was written."""
     if isinstance(value, str):
         digits = value.removesuffix(".0")
@@ -44,6 +44,6 @@ def _scalar(value: Any) -> Scalar:
         return clean_text(value)
     if isinstance(value, bool) or (isinstance(value, float) and math.isfinite(value)):
         return value
-    if isinstance(value, int) and whole(value) is not None:
+    if isinstance(value, int) and as_int(value) is not None:
         return value
     return json_text(value)

@@ -1,4 +1,4 @@
-"""Making a profile's text fit to send, and its names fit to group by."""
+"""Makes a profile's text fit to send, and reads what its names say."""
 
 import re
 
@@ -17,6 +17,11 @@ _NVTX_FIELD = re.compile(rf", (?:(seq|stashed seq|op_id) = (-?\d{{1,18}})|(\w+) 
 _SHAPE = re.compile(r"\[[^\[\]]*\]|\[(?:\s*\[[^\[\]]*\],?)+\]")
 _STEP = re.compile(r"(ProfilerStep)#(\d{1,18})")
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{4,16}(?=>\Z)")
+_LIBRARY = re.compile(r"(?:void )?(?:nccl|rccl|msccl|gloo:|c10d::)")
+_COLLECTIVE = re.compile(
+    "allreduce|allgather|alltoall|reducescatter|broadcast|sendrecv|barrier|reduce|gather|scatter"
+    "|send|recv"
+)
 
 
 def clean_text(text: str) -> str:
@@ -56,3 +61,14 @@ def split_volatile(name: str) -> tuple[str, Attributes]:
     if name.endswith(">"):
         name = _ADDRESS.sub("", name)
     return name if name.strip() else UNNAMED, tuple(reversed(found.items()))
+
+
+def collective_name(name: str) -> str | None:
+    """Which collective a kernel, or a range around one, stands for."""
+    if not _LIBRARY.match(name):
+        return None
+    function = name.partition("(")[0].lower().replace("_", "")
+    if found := _COLLECTIVE.search(function):
+        return found[0]
+    # RCCL runs every collective in one generic kernel.
+    return "unknown" if "kernel" in function else None

@@ -23,7 +23,7 @@ from otelprof._read.protos_wire import (
     split_fields,
     text_of,
 )
-from otelprof._read.whole import read_whole
+from otelprof._read.source import read_whole
 
 EVENT = "device_memory_profile"
 MAX_BYTES = 1 << 26

@@ -13,7 +13,6 @@ from otelprof._core.model import Timeline
 from otelprof._read.limits import PROCESSES, STEPS, Allowance
 from otelprof._read.source import HEAD_BYTES, open_source
 from otelprof._read.steps import apply_step_range
-from otelprof._read.trace_events.stream import BYTE_ORDER_MARK
 
 Format = Literal["trace_events", "xplane", "nsys", "pprof"]
 # Imported when a file needs them, as protobuf is slow to load.
@@ -69,7 +68,7 @@ def format_of(path: Path, *, thorough: bool) -> Format:
     """With `thorough`, a JSON or SQLite file whose start leaves doubt is left to its reader."""
     with open_source(path) as source:
         head = source.read(HEAD_BYTES)
-        text = head.removeprefix(BYTE_ORDER_MARK).lstrip()
+        text = head.lstrip()
         while not text and (more := source.read(HEAD_BYTES)):
             text = more.lstrip()
         if not text:

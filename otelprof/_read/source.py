@@ -2,17 +2,19 @@
 
 import codecs
 import gzip
+import json
 import os
 import stat
 import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BufferedIOBase, BufferedReader
+from io import BufferedIOBase, BufferedReader, BytesIO
 from pathlib import Path
+from typing import IO
 
 from otelprof._core.errors import InputError
-from otelprof._read.limits import Allowance
+from otelprof._read.limits import BINARY_BYTES, Allowance
 
 MAX_BYTES = 16 << 30
 # Real profiles shrink 10 to 50 times. The ratio is checked only once a file has grown large.
@@ -46,18 +48,30 @@ class Source:
             self._stream = zstd.ZstdFile(file)
             self._faults = (zstd.ZstdError,)
         self.compressed = self._stream is not file
-        self._held = self._decompress(2)
-        self._utf16 = None
-        if self._held in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-            self._utf16 = codecs.getincrementaldecoder("utf-16")("replace")
-            self._held = self._utf16.decode(self._held).encode()
+        head = self._decompress(4)
+        encoding = json.detect_encoding(head)
+        # Any other is a guess from zero bytes, which a binary format has too.
+        wide = encoding in ("utf-16", "utf-32")
+        self._decoder = codecs.getincrementaldecoder(encoding)("replace") if wide else None
+        self._held = self._as_utf8(head).removeprefix(codecs.BOM_UTF8)
 
     def read(self, size: int) -> bytes:
-        """`size` bytes, or fewer at the end. Text that Windows saved as UTF-16 comes as UTF-8."""
+        """`size` bytes, or fewer at the end. Text with a byte-order mark comes as plain UTF-8."""
         while len(self._held) < size and (more := self._decompress(size - len(self._held))):
-            self._held += self._utf16.decode(more).encode() if self._utf16 else more
+            self._held += self._as_utf8(more)
         taken, self._held = self._held[:size], self._held[size:]
         return taken
+
+    def copy_to(self, target: IO[bytes], max_bytes: int = MAX_BYTES) -> list[str]:
+        """Copy all of a format that cannot be streamed. Returns a sentence if some was lost."""
+        size = 0 if self.compressed else self.path.stat().st_size
+        while size <= max_bytes and (chunk := self.read(1 << 20)):
+            self.allowance.spend(BINARY_BYTES, len(chunk))
+            target.write(chunk)
+            size = max(size, target.tell())
+        if size > max_bytes:
+            raise InputError(f"{self.path}: it passes its format's limit of {max_bytes >> 20} MiB")
+        return [self.damage] if self.damage else []
 
     def tail(self, size: int) -> bytes:
         """The last bytes of the file, or none if they cannot be had without reading the rest."""
@@ -65,6 +79,9 @@ class Source:
             return b""
         descriptor = self._file.fileno()
         return os.pread(descriptor, size, max(os.fstat(descriptor).st_size - size, 0))
+
+    def _as_utf8(self, data: bytes) -> bytes:
+        return self._decoder.decode(data).encode() if self._decoder else data
 
     def _decompress(self, size: int) -> bytes:
         parts = []
@@ -101,3 +118,11 @@ def open_source(path: Path) -> Iterator[Source]:
             yield Source(path, file)
     except OSError as error:
         raise InputError(f"{path}: it cannot be read ({error.strerror or error})") from None
+
+
+def read_whole(path: Path, max_bytes: int) -> tuple[bytes, list[str], Allowance]:
+    """The content, a sentence if some of it was lost, and the limits on what it may hold."""
+    content = BytesIO()
+    with open_source(path) as source:
+        problems = source.copy_to(content, max_bytes)
+    return content.getvalue(), problems, source.allowance

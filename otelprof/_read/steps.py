@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from otelprof._core import attributes as names
 from otelprof._core.model import Detail, Lane, Site, Slice, Step, Timeline
-from otelprof._read.fields import whole
+from otelprof._read.fields import as_int
 
 _NUMBER_KEYS = (names.ARGS_PREFIX + "step", names.ARGS_PREFIX + "step_num", "step", "step_num")
 
@@ -24,7 +24,7 @@ def take_steps(timeline: Timeline, markers: Iterable[tuple[Slice, int | None]]) 
             continue
         attributes = item.attributes
         for key in _NUMBER_KEYS:
-            if number is None and (number := whole(attributes.get(key))) is not None:
+            if number is None and (number := as_int(attributes.get(key))) is not None:
                 del attributes[key]
         if number is None:
             number = len(steps)
@@ -54,7 +54,7 @@ def apply_step_range(timelines: list[Timeline], name: str) -> None:
             or set(named)
         )
         chosen = {site for site in chosen if site.name == name} or chosen
-        numbers = {site: whole(named[site][1]) for site in chosen}
+        numbers = {site: as_int(named[site][1]) for site in chosen}
         take_steps(timeline, ((s, numbers[s.site]) for s in timeline.slices if s.site in numbers))
     if not any(timeline.steps for timeline in timelines):
         timelines[0].problems.append(f"it has no range called {name!r}{_suggestions(timelines)}")

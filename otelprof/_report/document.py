@@ -53,7 +53,7 @@ class Report(Struct, kw_only=True):
     problems: list[str]
 
 
-class Judged(Struct):
+class JudgedRun(Struct):
     run: Run
     verdict: Verdict
     report: RunReport
@@ -64,9 +64,9 @@ def judge(
     *,
     top: int = 10,
     by_shape: bool = False,
-    baseline: Judged | None = None,
+    baseline: JudgedRun | None = None,
     tolerance: float = DEFAULT_TOLERANCE,
-) -> Judged:
+) -> JudgedRun:
     verdict = reach_verdict(run)
     comparison = None
     if baseline:
@@ -94,10 +94,10 @@ def judge(
         kernels_untraced=None if kernels else run.kernels_untraced,
         comparison=comparison,
     )
-    return Judged(run, verdict, report)
+    return JudgedRun(run, verdict, report)
 
 
-def report_of(runs: Sequence[Judged], problems: list[str]) -> Report:
+def report_of(runs: Sequence[JudgedRun], problems: list[str]) -> Report:
     return Report(
         findings=[finding for judged in runs for finding in judged.verdict.findings],
         runs=[judged.report for judged in runs],

@@ -11,7 +11,7 @@ from string import Template
 import msgspec
 
 from otelprof._core.errors import UsageError
-from otelprof._report.document import Judged
+from otelprof._report.document import JudgedRun
 from otelprof._report.excerpts import Excerpts
 from otelprof._report.page_data import run_page
 
@@ -26,7 +26,7 @@ def _digest(text: str) -> str:
     return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
-def render_page(runs: Sequence[Judged], excerpts: Excerpts, problems: Sequence[str]) -> str:
+def render_page(runs: Sequence[JudgedRun], excerpts: Excerpts, problems: Sequence[str]) -> str:
     data = {"runs": [run_page(run, excerpts, len(runs)) for run in runs], "problems": problems}
     style, script = _asset("report.css"), "\n".join(map(_asset, _SCRIPTS))
     return Template(_asset("report.html")).substitute(
@@ -49,7 +49,7 @@ def check_target(path: str) -> None:
 
 
 def write_page(
-    path: Path, runs: Sequence[Judged], excerpts: Excerpts, problems: Sequence[str]
+    path: Path, runs: Sequence[JudgedRun], excerpts: Excerpts, problems: Sequence[str]
 ) -> None:
     page = render_page(runs, excerpts, problems)
     try:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from otelprof._core.step_record import StepKey, StepRecord
-from otelprof._report.document import Judged, RunReport
+from otelprof._report.document import JudgedRun, RunReport
 from otelprof._report.excerpts import FIELDS, MOST_IN_A_STEP, Excerpts, SpanStyle
 from otelprof._verdict.breakdown import main_parts, times_by
 from otelprof._verdict.compare import standings, waiting_parts
@@ -50,7 +50,7 @@ class RunPage(Struct):
     looks: list[SpanStyle]
 
 
-def run_page(judged: Judged, excerpts: Excerpts, runs: int) -> RunPage:
+def run_page(judged: JudgedRun, excerpts: Excerpts, runs: int) -> RunPage:
     """The page's limits are shared by its `runs`."""
     run, verdict = judged.run, judged.verdict
     by_step = grouped(sorted(run.steps, key=lambda step: step.key), lambda step: step.key)

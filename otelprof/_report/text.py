@@ -11,7 +11,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from otelprof._report.document import CostRow, Judged, RunReport
+from otelprof._report.document import CostRow, JudgedRun, RunReport
 from otelprof._verdict.finding import count, duration
 from otelprof._verdict.regression import Comparison
 
@@ -44,7 +44,7 @@ def show(console: Console, block: RenderableType) -> None:
         console.print(line, soft_wrap=True)
 
 
-def print_run(console: Console, judged: Judged) -> None:
+def print_run(console: Console, judged: JudgedRun) -> None:
     report = judged.report
     facts = [count(len(judged.run.ranks()), "rank"), count(report.steps, "step")]
     if report.steps:
@@ -68,7 +68,7 @@ def print_run(console: Console, judged: Judged) -> None:
         _print_note(console, report.kernels_untraced)
 
 
-def print_findings(console: Console, judged: Judged) -> None:
+def print_findings(console: Console, judged: JudgedRun) -> None:
     findings = judged.verdict.findings
     _heading(console, "Findings")
     if not findings and judged.report.steps_judged:

@@ -83,7 +83,7 @@ class Period(Struct, kw_only=True, omit_defaults=True):
     broken: bool = field(name="broken", default=False)
     # This rank ships it by its own decision.
     alone: bool = field(name="alone", default=False)
-    # It adds to a step that has shipped, or will, under other ids.
+    # It holds late news of a step that ships, or has shipped, with other span ids.
     supplement: bool = field(name="supplement", default=False)
     # When it was closed, and how many steps had ended by then.
     closed_ns: int = field(name="closed_ns", default=0)

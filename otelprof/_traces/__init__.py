@@ -1,1 +1,1 @@
-"""Pure functions from a timeline to spans: split into steps, nest, link, fold, assign ids."""
+"""Pure functions from a timeline to encoded spans, and from spans to step records."""

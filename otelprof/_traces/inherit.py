@@ -19,51 +19,51 @@ _COLLECTIVE_LEVELS = 4
 _MAX_CLIMB = 64
 
 
-class Inheritance:
+class AttributeInheritance:
     """Remembers the sites it has made for one timeline, so that alike kernels still share one."""
 
     def __init__(self) -> None:
-        self._offered: dict[Site, Attributes] = {}
-        self._heirs: dict[tuple[Site, Attributes], Site] = {}
+        self._by_op: dict[Site, Attributes] = {}
+        self._made: dict[tuple[Site, Attributes], Site] = {}
 
     def apply(self, work: Slice, parent: int, slices: list[Slice], parents: Sequence[int]) -> Slice:
         """A copy of `work` that has what its op hands down, or `work` itself if that is nothing."""
-        legacy = self._legacy(parent, slices, parents)
-        if not legacy:
+        inherited = self._inherited(parent, slices, parents)
+        if not inherited:
             return work
-        site = self._heirs.get((work.site, legacy))
+        site = self._made.get((work.site, inherited))
         if site is None:
-            site = self._heirs[work.site, legacy] = _heir(work.site, legacy)
+            site = self._made[work.site, inherited] = _site_with(work.site, inherited)
         return Slice(site, work.start_ns, work.end_ns, work.flow, work.cause, work.detail)
 
-    def _legacy(self, index: int, slices: list[Slice], parents: Sequence[int]) -> Attributes:
+    def _inherited(self, index: int, slices: list[Slice], parents: Sequence[int]) -> Attributes:
         for _ in range(_MAX_CLIMB):
             if index == NO_PARENT or slices[index].site.kind not in ("launch", "python"):
                 break
             index = parents[index]
         if index == NO_PARENT:
             return ()
-        legacy = self._offer(slices[index])
-        if len(legacy) == 0 or legacy[0][0] != names.COLLECTIVE_NAME:
-            return legacy if slices[index].site.kind == "op" else ()
+        inherited = self._handed_down_by(slices[index])
+        if len(inherited) == 0 or inherited[0][0] != names.COLLECTIVE_NAME:
+            return inherited if slices[index].site.kind == "op" else ()
         for _ in range(_COLLECTIVE_LEVELS):
             index = parents[index]
-            outer = () if index == NO_PARENT else self._offer(slices[index])
+            outer = () if index == NO_PARENT else self._handed_down_by(slices[index])
             if not outer or outer[0][0] != names.COLLECTIVE_NAME:
                 break
-            legacy = tuple((dict(outer) | dict(legacy)).items())
-        return legacy
+            inherited = tuple((dict(outer) | dict(inherited)).items())
+        return inherited
 
-    def _offer(self, op: Slice) -> Attributes:
+    def _handed_down_by(self, op: Slice) -> Attributes:
         """What an op hands down, with the collective's name first if it has one."""
         if op.detail is not None:
             for key, _ in op.detail.attributes:
                 if key in _HANDED_DOWN:
                     return _handed_down(op.site.attributes + op.detail.attributes)
-        offer = self._offered.get(op.site)
-        if offer is None:
-            offer = self._offered[op.site] = _handed_down(op.site.attributes)
-        return offer
+        handed = self._by_op.get(op.site)
+        if handed is None:
+            handed = self._by_op[op.site] = _handed_down(op.site.attributes)
+        return handed
 
 
 def _handed_down(attributes: Attributes) -> Attributes:
@@ -71,11 +71,11 @@ def _handed_down(attributes: Attributes) -> Attributes:
     return tuple(sorted(chosen.items(), key=lambda pair: pair[0] != names.COLLECTIVE_NAME))
 
 
-def _heir(site: Site, legacy: Attributes) -> Site:
+def _site_with(site: Site, inherited: Attributes) -> Site:
     if site.kind != "kernel":
-        legacy = tuple(pair for pair in legacy if pair[0] in _INPUTS)
-    merged = dict(legacy) | dict(site.attributes)
+        inherited = tuple(pair for pair in inherited if pair[0] in _INPUTS)
+    merged = dict(inherited) | dict(site.attributes)
     if names.COLLECTIVE_BYTES not in dict(site.attributes):
         # Then its collective was guessed from its name, and an all-to-all runs as `SendRecv`.
-        merged |= {key: value for key, value in legacy if key == names.COLLECTIVE_NAME}
+        merged |= {key: value for key, value in inherited if key == names.COLLECTIVE_NAME}
     return Site(site.name, site.kind, site.lane, tuple(merged.items()))

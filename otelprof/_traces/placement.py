@@ -1,4 +1,4 @@
-"""Where a rank's spans go: the ids of its traces, and its share of each."""
+"""Where a rank's spans go: the ids of its traces, and the share that `sharing` gave it."""
 
 from hashlib import blake2b
 

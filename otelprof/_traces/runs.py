@@ -24,7 +24,7 @@ _SECOND = 10**9
 # A stated rank, or else what tells the process apart.
 Member = int | tuple[str | None, int | None, str, int]
 # Profiles of one rank that share this, and do not clash, are windows of one process.
-_Home = tuple[Origin, str]
+_Process = tuple[Origin, str]
 # How many runs a newcomer is compared with, for each way of finding them.
 _CANDIDATES = 32
 _start_of = attrgetter("start_ns")
@@ -81,7 +81,7 @@ _ROUNDS = (
     _Evidence(False, 60 * _SECOND),
     _Evidence(True, 7200 * _SECOND),
 )
-_USERS_WORD = _Evidence(False, float("inf"))
+_SAME_RUN_ID = _Evidence(False, float("inf"))
 
 
 class _Windows:
@@ -93,14 +93,14 @@ class _Windows:
         self._in_time: list[Outline] = []
         self._steps: set[tuple[int, int]] = set()
         self.files: set[tuple[str, str]] = set()
-        self.homes: set[_Home] = set()
+        self.processes: set[_Process] = set()
 
     def add(self, item: Outline) -> None:
         self.outlines.append(item)
         insort(self._in_time, item, key=_start_of)
         self._steps.update(item.steps)
         self.files.add((item.path, item.digest))
-        self.homes.add(_home(item))
+        self.processes.add(_process_of(item))
 
     def clashes_with(self, item: Outline) -> bool:
         at = bisect_left(self._in_time, item.start_ns, key=_start_of)
@@ -109,7 +109,7 @@ class _Windows:
 
 
 class ProfileGroup:
-    """Starts as the processes of one file, and takes in others."""
+    """The profiles of one run. It starts with the processes of one file, and takes in others."""
 
     def __init__(self, outlines: Sequence[Outline] = ()) -> None:
         self.members: dict[Member, _Windows] = {}
@@ -167,12 +167,14 @@ class ProfileGroup:
         if any(mine.clashes_with(item) for mine, new in pairs for item in new.outlines):
             return None
         gaps = [_gap(self._periods[s], p) for s, p in other._periods.items() if s in self._periods]
-        if any(not mine.homes.isdisjoint(new.homes) for mine, new in pairs) and not gaps:
+        if any(not mine.processes.isdisjoint(new.processes) for mine, new in pairs) and not gaps:
             return (-(1 << 30), 0)
-        if evidence is _USERS_WORD:
+        if evidence is _SAME_RUN_ID:
             fits = all(isinstance(m, int) or m in self.members for m in other.members)
         elif pairs:
-            fits = all(len(new.homes) == 1 and mine.homes == new.homes for mine, new in pairs)
+            fits = all(
+                len(new.processes) == 1 and mine.processes == new.processes for mine, new in pairs
+            )
         else:
             fits = bool(gaps) and self._may_be_peers(other, min(gaps), evidence, named)
         if not fits:
@@ -223,12 +225,12 @@ def _overlap(one: Outline, other: Outline) -> bool:
     return crossing or one.start_ns == other.start_ns
 
 
-def _home(item: Outline) -> _Home:
+def _process_of(item: Outline) -> _Process:
     return item.origin, item.folder
 
 
 def _rounds(named: bool) -> tuple[_Evidence, ...]:
-    return (*_ROUNDS, _USERS_WORD) if named else _ROUNDS
+    return (*_ROUNDS, _SAME_RUN_ID) if named else _ROUNDS
 
 
 class GroupIndex:
@@ -244,7 +246,7 @@ class GroupIndex:
         # The others refer to a run by its place in that list.
         self._places: dict[ProfileGroup, int] = {}
         self._in_time: list[tuple[int, int]] = []
-        self._by_home: dict[_Home, dict[int, None]] = {}
+        self._by_process: dict[_Process, dict[int, None]] = {}
         self._latest: dict[int, None] = {}
 
     def note(self, run: ProfileGroup, outlines: Iterable[Outline]) -> None:
@@ -255,7 +257,7 @@ class GroupIndex:
         _put_last(self._latest, place)
         for item in outlines:
             insort(self._in_time, (item.start_ns, place))
-            _put_last(self._by_home.setdefault(_home(item), {}), place)
+            _put_last(self._by_process.setdefault(_process_of(item), {}), place)
 
     def nearest(
         self, newcomer: ProfileGroup, evidence: _Evidence | None = None
@@ -266,7 +268,7 @@ class GroupIndex:
             item = windows.outlines[0]
             at = bisect_left(self._in_time, (item.start_ns, 0))
             places.update(p for _, p in self._in_time[max(at - _CANDIDATES, 0) : at + _CANDIDATES])
-            places.update(self._by_home.get(_home(item), ()))
+            places.update(self._by_process.get(_process_of(item), ()))
         for kind in [evidence] if evidence else _rounds(self._named):
             distances = ((self.runs[p].distance(newcomer, kind, self._named), -p) for p in places)
             if best := min((pair for pair in distances if pair[0] is not None), default=None):

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from otelprof._core import attributes as names
 from otelprof._core.limits import Limits
@@ -160,14 +161,11 @@ class SpanEncoder:
             self._cached_bytes = size
 
 
-class Shared:
+class Shared(NamedTuple):
     """The attributes that every span of a fragment has: its rank and step."""
 
-    __slots__ = ("attributes", "encoded")
-
-    def __init__(self, attributes: Attributes, encoded: bytes) -> None:
-        self.attributes = attributes
-        self.encoded = encoded
+    attributes: Attributes
+    encoded: bytes
 
 
 @lru_cache(maxsize=4)

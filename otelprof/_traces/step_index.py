@@ -1,4 +1,4 @@
-"""Which step was running at a given time."""
+"""Finds the step that was running at a given time."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""What belongs to which step, and under which slice."""
+"""Splits a timeline into steps, and gives each slice its parent."""
 
 from array import array
 from collections import defaultdict
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from otelprof._core.model import DEVICE_KINDS, Lane, Mark, Slice, Step, Timeline
 from otelprof._core.totals import DeviceTotals, Interval, device_totals, uncovered_ns, union
-from otelprof._traces.inherit import Inheritance
+from otelprof._traces.inherit import AttributeInheritance
 from otelprof._traces.nesting import NO_PARENT, innermost, nest, sort_outer_first
 from otelprof._traces.step_index import OUTSIDE, StepIndex
 
@@ -63,7 +63,7 @@ def distinct_steps(steps: Sequence[Step]) -> list[Step]:
 
 
 class _Sorter:
-    """Deals a timeline's slices and marks out to the parts."""
+    """Assigns a timeline's slices and marks to the parts."""
 
     def __init__(self, steps: list[Step], parts: list[StepWork]) -> None:
         self._steps = steps
@@ -96,13 +96,13 @@ class _Sorter:
             step_index, offset = self._step_index_of(lane), len(self._slices)
             for index, mark in innermost(slices, parents, marks.get(lane, ())):
                 marked.append((index if index == NO_PARENT else index + offset, mark, step_index))
-            self._deal_by_time(slices, parents, step_index, causes)
+            self._assign_by_time(slices, parents, step_index, causes)
             slices.clear()
         if causes:
-            self._deal_by_cause(causes)
+            self._assign_by_cause(causes)
         caused = set(self._waiting) if marked else ()
         for index, mark, step_index in marked:
-            self._deal_mark(index, mark, step_index, index in caused)
+            self._assign_mark(index, mark, step_index, index in caused)
 
     def _step_index_of(self, lane: Lane) -> StepIndex:
         """Where threads run steps at the same time, each keeps to its own."""
@@ -112,7 +112,7 @@ class _Sorter:
                 return StepIndex(self._steps, own)
         return self._step_index
 
-    def _deal_by_time(
+    def _assign_by_time(
         self,
         slices: list[Slice],
         lane_parents: Sequence[int],
@@ -172,10 +172,10 @@ class _Sorter:
         self._outside_ancestors.update(dict.fromkeys(passed, index))
         return NO_PARENT if index == NO_PARENT else self._places[index]
 
-    def _deal_by_cause(self, causes: set[int]) -> None:
+    def _assign_by_cause(self, causes: set[int]) -> None:
         slices, parents, homes, places = self._slices, self._parents, self._homes, self._places
         by_flow = {work.flow: index for index, work in enumerate(slices) if work.flow in causes}
-        inheritance = Inheritance()
+        inheritance = AttributeInheritance()
         for index in self._waiting:
             trail = []
             while homes[index] == _WAITING:
@@ -197,7 +197,7 @@ class _Sorter:
                 places[index] = place = len(part.slices)
                 part.slices.append(work)
 
-    def _deal_mark(self, index: int, mark: Mark, step_index: StepIndex, caused: bool) -> None:
+    def _assign_mark(self, index: int, mark: Mark, step_index: StepIndex, caused: bool) -> None:
         home, place = step_index.period(mark.time_ns)[0], NO_PARENT
         if index != NO_PARENT:
             if caused or self._homes[index] == home or self._goes_with(index, home, mark.time_ns):

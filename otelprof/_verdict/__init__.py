@@ -1,1 +1,1 @@
-"""Pure functions from measurements to findings."""
+"""Pure functions from step records to findings."""

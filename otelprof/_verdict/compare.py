@@ -119,3 +119,9 @@ def blame(lates: Sequence[Standing], waits: Sequence[str]) -> Blame:
         if lost[part] <= 2 * (ratio**2 - 1) * work_ns:
             cause = "larger_inputs"
     return Blame(part, cause, ratio)
+
+
+def without_worst(values: Sequence[float]) -> list[float]:
+    """The values with the largest lowered to the next, so that one bad step proves nothing."""
+    ordered = sorted(values)
+    return ordered[:-1] + ordered[-2:-1] if len(ordered) > 1 else ordered

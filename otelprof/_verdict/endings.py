@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 from otelprof._core.step_record import Stall, StepKey, StepRecord
-from otelprof._verdict.evidence import grouped, numbers_of
-from otelprof._verdict.finding import Finding, listed, sentence
+from otelprof._verdict.evidence import grouped
+from otelprof._verdict.finding import Finding, listed, numbers_of, sentence
 from otelprof._verdict.run import Run
 
 # What gloo, NCCL and JAX raise on the ranks that are left when one has gone.
@@ -31,18 +31,8 @@ def _first_line(text: str) -> str:
 
 
 def _finding(kind: str, same: Sequence[StepRecord], summary: str, advice: str = "") -> Finding:
-    ranks = sorted({step.rank for step in same})
-    return Finding(
-        kind=kind,
-        rank=ranks[0] if len(ranks) == 1 else None,
-        phase=same[0].ended_in,
-        summary=summary,
-        advice=advice,
-        ranks=ranks,
-        step=same[0].number,
-        steps=numbers_of(same),
-        trace_id=same[0].trace_id,
-    )
+    finding = Finding(kind=kind, phase=same[0].ended_in, summary=summary, advice=advice)
+    return finding.seen_in(same, same[0])
 
 
 def find_endings(run: Run) -> list[Finding]:

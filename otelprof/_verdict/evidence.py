@@ -35,10 +35,6 @@ def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, 
     return groups
 
 
-def numbers_of(steps: Iterable[StepRecord]) -> list[int]:
-    return sorted({step.number for step in steps if step.number is not None})
-
-
 def select_evidence(run: Run) -> Evidence:
     """What disturbs one rank makes the others wait, so a step is left out on all or on none."""
     ordered = sorted(run.steps, key=lambda step: (step.key, step.rank))

@@ -1,9 +1,11 @@
 """What the verdict is made of, and the words that findings share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from msgspec import Struct
+
+from otelprof._core.step_record import StepRecord
 
 
 class Finding(Struct, kw_only=True):
@@ -29,6 +31,19 @@ class Finding(Struct, kw_only=True):
     stacks: str | None = None
     trace_id: str | None = None
     run: str = ""
+
+    def seen_in(
+        self, steps: Sequence[StepRecord], example: StepRecord, ranks: Sequence[int] = ()
+    ) -> "Finding":
+        """Point it at the steps that show it, and by default at their ranks."""
+        self.ranks = sorted(ranks or {step.rank for step in steps})
+        self.rank = self.ranks[0] if len(self.ranks) == 1 else None
+        self.steps, self.step, self.trace_id = numbers_of(steps), example.number, example.trace_id
+        return self
+
+
+def numbers_of(steps: Iterable[StepRecord]) -> list[int]:
+    return sorted({step.number for step in steps if step.number is not None})
 
 
 def duration(ns: float) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 from otelprof._core.step_record import Stall
 from otelprof._verdict.causes import cause_of, place_in_words
+from otelprof._verdict.evidence import grouped
 from otelprof._verdict.finding import Finding, count, duration, listed, sentence
 from otelprof._verdict.run import Run
 
@@ -120,12 +121,9 @@ def _describe(run: Run, stalls: list[Stall], ended: Collection[int]) -> Finding:
     elif all(stall.in_collective for stall in stalls):
         summary += f": {listed('rank', _ranks(stalls))} waited in a collective"
 
-    places: dict[str, list[int]] = {}
-    for stall in guilty + others:
-        places.setdefault(_position(stall), []).append(stall.rank)
     evidence = [
-        f"{sentence(listed('rank', ranks))} stopped {position}."
-        for position, ranks in list(places.items())[:6]
+        f"{sentence(listed('rank', _ranks(same)))} stopped {position}."
+        for position, same in list(grouped(guilty + others, _position).items())[:6]
     ]
     if silent := set(culprits) - {stall.rank for stall in stalls} - set(ended):
         evidence.append(f"{sentence(listed('rank', silent))} reported no stall.")

@@ -8,7 +8,7 @@ from msgspec import Struct
 from otelprof._core.step_record import StepRecord
 from otelprof._core.totals import merge_costs
 from otelprof._verdict.causes import cause_of, place_in_words
-from otelprof._verdict.compare import WAIT, time_in
+from otelprof._verdict.compare import WAIT, time_in, without_worst
 from otelprof._verdict.evidence import grouped
 from otelprof._verdict.finding import Finding, duration
 from otelprof._verdict.run import Run
@@ -80,8 +80,8 @@ def _whole_steps(verdict: Verdict) -> list[StepRecord]:
 def _pace(steps: Sequence[StepRecord]) -> int:
     """The mean step, which counts pauses that recur, less the one worst step."""
     by_step = grouped(steps, lambda step: step.key).values()
-    lengths = sorted(median(step.total_ns for step in ranks) for ranks in by_step)
-    return round(fmean(lengths[:-1] + lengths[-2:-1] if len(lengths) > 2 else lengths))
+    lengths = [median(step.total_ns for step in ranks) for ranks in by_step]
+    return round(fmean(without_worst(lengths) if len(lengths) > 2 else lengths))
 
 
 def _mean(steps: Sequence[StepRecord], part: str) -> int:

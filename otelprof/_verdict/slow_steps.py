@@ -8,8 +8,8 @@ from msgspec import Struct
 from otelprof._core.step_record import OTHER, StepRecord
 from otelprof._verdict.causes import ADVICE, cause_in_words, cause_of, place_in_words
 from otelprof._verdict.compare import WAIT, blame, standings, time_in, waiting_parts
-from otelprof._verdict.evidence import grouped, numbers_of
-from otelprof._verdict.finding import Finding, duration, listed, sentence
+from otelprof._verdict.evidence import grouped
+from otelprof._verdict.finding import Finding, duration, listed, numbers_of, sentence
 from otelprof._verdict.run import Run
 
 _NEIGHBOURS = 15

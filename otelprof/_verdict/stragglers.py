@@ -14,9 +14,10 @@ from otelprof._verdict.compare import (
     standings,
     time_in,
     waiting_parts,
+    without_worst,
 )
-from otelprof._verdict.evidence import grouped, numbers_of, peer_groups
-from otelprof._verdict.finding import Finding, count, duration, listed
+from otelprof._verdict.evidence import grouped, peer_groups
+from otelprof._verdict.finding import Finding, count, duration, listed, numbers_of
 from otelprof._verdict.run import Run
 
 # A straggler costs at least this share of the time of the steps it affects.
@@ -77,8 +78,8 @@ def _convict(
     lates = [standing for standing in history if _is_late(standing)]
     if not lates or len(lates) < min(steps, 3):
         return None
-    lost_ns = fmean(_without_worst([standing.excess_ns for standing in history]))
-    step_ns = fmean(_without_worst([standing.step.total_ns for standing in history]))
+    lost_ns = fmean(without_worst([standing.excess_ns for standing in history]))
+    step_ns = fmean(without_worst([standing.step.total_ns for standing in history]))
     if lost_ns < share * step_ns:
         return None
 
@@ -97,13 +98,7 @@ def _convict(
     if steps >= 3:
         noise_ns = min(noise_ns, stdev(more))
     noise_ns = max(noise_ns, 0.05 * fmean(usual), 0.01 * step_ns)
-    return blamed if fmean(_without_worst(more)) * sqrt(steps) >= certainty * noise_ns else None
-
-
-def _without_worst(values: Sequence[float]) -> list[float]:
-    """The values with the largest lowered to the next, so that one bad step proves nothing."""
-    ordered = sorted(values)
-    return ordered[:-1] + ordered[-2:-1] if len(ordered) > 1 else ordered
+    return blamed if fmean(without_worst(more)) * sqrt(steps) >= certainty * noise_ns else None
 
 
 def _noise(history: Sequence[Standing], parts: Sequence[str]) -> float:
@@ -157,7 +152,6 @@ def _describe(
         evidence.append(f"Its inputs were {blamed.input_ratio:.2f} times the size of theirs.")
     return Finding(
         kind="straggler",
-        rank=typical.rank,
         phase=blamed.part,
         cause=blamed.cause,
         summary=f"Rank {typical.rank} is slow {place_in_words(blamed.part)}, which costs "
@@ -165,13 +159,9 @@ def _describe(
         f"Likely cause: {cause_in_words(blamed.cause)}.",
         evidence=evidence,
         advice=ADVICE[blamed.cause],
-        ranks=[typical.rank],
-        step=typical.number,
-        steps=late_steps,
         lost_ns=round(lost_ns),
         lost_share=round(share, 4),
-        trace_id=typical.trace_id,
-    )
+    ).seen_in([late.step for late in lates], typical)
 
 
 def _suspicion(histories: list[list[Standing]], waits: Sequence[str]) -> str | None:

@@ -6,8 +6,8 @@ from statistics import fmean, median, median_low
 from otelprof._core.step_record import StepRecord
 from otelprof._verdict.causes import ADVICE
 from otelprof._verdict.compare import WAIT, time_in
-from otelprof._verdict.evidence import grouped, numbers_of, peer_groups
-from otelprof._verdict.finding import Finding, count, duration, listed, sentence
+from otelprof._verdict.evidence import grouped, peer_groups
+from otelprof._verdict.finding import Finding, count, duration, listed, numbers_of, sentence
 from otelprof._verdict.run import Run
 
 _STARVED_SHARE = 0.30
@@ -30,25 +30,19 @@ def find_starvation(run: Run, steps: Sequence[StepRecord]) -> list[Finding]:
         ranks = [rank for rank in sorted(shares) if shares[rank] >= _STARVED_SHARE]
         lost_ns = median(sum(time_in(step, "data") for step in by_rank[rank]) for rank in ranks)
         seen = len({step.key for step in alike})
-        example = starved[len(starved) // 2]
         findings.append(
             Finding(
                 kind="data_starved",
-                rank=ranks[0] if len(ranks) == 1 else None,
                 phase="data",
                 cause="data",
                 summary=f"{f'Role {role}' if role else 'The job'} is starved of data: it waits "
                 f"{duration(lost_ns / seen)} a step for it ({share:.0%}).",
                 evidence=[f"Seen on {listed('rank', ranks)}, over {count(seen, 'step')}."],
                 advice=ADVICE["data"],
-                ranks=ranks,
-                step=example.number,
-                steps=numbers_of(starved),
                 lost_ns=round(lost_ns),
                 lost_share=round(share, 4),
                 role=role,
-                trace_id=example.trace_id,
-            )
+            ).seen_in(starved, starved[len(starved) // 2], ranks)
         )
     return findings
 
@@ -76,20 +70,15 @@ def find_recompiling(steps: Sequence[StepRecord]) -> list[Finding]:
     return [
         Finding(
             kind="recompiling",
-            rank=ranks[0] if len(ranks) == 1 else None,
             phase="compile",
             cause="recompilation",
             summary=f"{sentence(listed('rank', ranks))} compiled again in "
             f"{count(len(by_step), 'step')} after start-up, which cost {duration(lost_ns)}.",
             evidence=[f"Seen in {listed('step', numbers_of(compiling))}."],
             advice=ADVICE["recompilation"],
-            ranks=ranks,
-            step=worst.number,
-            steps=numbers_of(compiling),
             lost_ns=lost_ns,
             lost_share=round(lost_ns / max(1, sum(step.total_ns for step in slowest)), 4),
-            trace_id=worst.trace_id,
-        )
+        ).seen_in(compiling, worst)
     ]
 
 

@@ -30,8 +30,9 @@ def names(spans):
         b"\n\n" + PLAIN + b"\n\n",
         gzip.compress(PLAIN),
         PLAIN.decode().encode("utf-16"),
+        PLAIN.decode().encode("utf-32"),
     ],
-    ids=["bom", "crlf", "minified", "re-indented", "blank lines", "gzip", "utf-16"],
+    ids=["bom", "crlf", "minified", "re-indented", "blank lines", "gzip", "utf-16", "utf-32"],
 )
 def test_however_it_was_saved_it_reads_alike(send, file_of, content):
     def essence(spans):

@@ -88,11 +88,23 @@ def lines(documents, between="\n", **layout):
         lambda documents: lines(documents, ""),
         lambda documents: lines(documents, "\r"),
         lambda documents: lines(({"result": item} for item in documents), indent=1),
+        lambda documents: "\ufeff" + lines(documents, "\n\ufeff"),
+        lambda documents: "\ufeff" + lines(documents, "\n\ufeff", indent=2),
         lambda documents: json.dumps(documents),
         lambda documents: json.dumps(documents, indent=2),
         lambda documents: lines(documents).replace('"rank 0"', '"traceEvents"'),
     ],
-    ids=["indented", "joined", "cr", "wrapped", "array", "indented array", "odd name"],
+    ids=[
+        "indented",
+        "joined",
+        "cr",
+        "wrapped",
+        "marked",
+        "marked and indented",
+        "array",
+        "indented array",
+        "odd name",
+    ],
 )
 def test_otlp_reads_alike_however_it_was_saved(report, tmp_path, saved):
     job = Job(on(2, forward=30), steps=10)

@@ -26,7 +26,7 @@ from otelprof._otlp.exporter import open_transport
 from otelprof._otlp.otlp_json import JsonLinesFile
 from otelprof._otlp.receiver.server import Receiver
 from otelprof._otlp.transports.outcome import Accepted
-from otelprof._report.document import Judged, judge
+from otelprof._report.document import JudgedRun, judge
 from otelprof._report.excerpts import Excerpts
 from otelprof._report.html import check_target, write_page
 from otelprof._report.load import load_runs
@@ -93,7 +93,7 @@ def command(html: str, out: str | None, **flags: object) -> int:
 
 def _report(
     traces: Sequence[ExportTraceServiceRequest], lines: Path, out: str | None, html: Path
-) -> Judged | None:
+) -> JudgedRun | None:
     """The same way as `otelprof receive` and `otelprof report`."""
     lines = Path(out) if out is not None else lines
     with closing(JsonLinesFile(lines)) as file:
@@ -111,7 +111,7 @@ def _report(
 
 
 def _print_step(
-    console: Console, judged: Judged, traces: Sequence[ExportTraceServiceRequest]
+    console: Console, judged: JudgedRun, traces: Sequence[ExportTraceServiceRequest]
 ) -> None:
     shown = [finding.trace_id for finding in judged.verdict.findings]
     shown += [step.trace_id for step in reversed(judged.run.steps)]

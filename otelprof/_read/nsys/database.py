@@ -11,7 +11,6 @@ from otelprof._core.errors import InputError
 from otelprof._read.limits import EVENTS, Allowance
 from otelprof._read.protos_wire import text_of
 from otelprof._read.source import open_source
-from otelprof._read.whole import copy_whole
 
 _ROWS_AT_ONCE = 1024
 
@@ -72,7 +71,7 @@ def open_database(path: Path) -> Iterator[Database]:
             with open_source(path) as source:
                 if source.compressed:
                     copy = stack.enter_context(tempfile.NamedTemporaryFile(prefix="otelprof-"))
-                    problems, file = copy_whole(source, copy), Path(copy.name)
+                    problems, file = source.copy_to(copy), Path(copy.name)
                     copy.flush()
             # Immutable: no lock is taken, and no journal or -shm file appears beside it.
             address = f"{file.absolute().as_uri()}?mode=ro&immutable=1"

@@ -5,22 +5,11 @@ import re
 from typing import Any
 
 from otelprof._core import attributes as names
-from otelprof._core.model import (
-    Attributes,
-    Detail,
-    Kind,
-    Lane,
-    Mark,
-    Site,
-    Slice,
-    Step,
-    Timeline,
-    Value,
-)
+from otelprof._core.model import Attributes, Detail, Kind, Lane, Mark, Site, Slice, Value
 from otelprof._read.anchor import last_ns
-from otelprof._read.names import split_volatile
-from otelprof._read.nccl import collective_name
+from otelprof._read.names import collective_name, split_volatile
 from otelprof._read.nsys.export import Export, process_of
+from otelprof._read.steps import take_steps
 
 _MARKS = (34, 65)
 _RANGES = (35, 37, 59, 60, 66, 68, 70, 71)
@@ -76,7 +65,8 @@ def read_nvtx(export: Export) -> None:
     for process, item in unfinished:
         item.end_ns = ends[process] or item.end_ns
     for timeline in export.processes.values():
-        _promote_steps(timeline)
+        markers = (item for item in timeline.slices if item.site.name == "ProfilerStep")
+        take_steps(timeline, [(item, None) for item in markers if _STEP in item.attributes])
 
 
 def _kind(name: str, volatile: dict[str, Value]) -> Kind:
@@ -103,18 +93,3 @@ def _payload(columns: tuple[Any, ...]) -> Attributes:
             finite = not isinstance(value, float) or math.isfinite(value)
             return ((names.ARGS_PREFIX + "payload", value if finite else str(value)),)
     return ()
-
-
-def _promote_steps(timeline: Timeline) -> None:
-    steps, lap, promoted = timeline.steps, 0, set()
-    markers = [item for item in timeline.slices if item.site.name == "ProfilerStep"]
-    for item in sorted(markers, key=lambda item: item.start_ns):
-        attributes = dict(item.detail.attributes) if item.detail else {}
-        number = attributes.pop(_STEP, None)
-        if isinstance(number, int) and not (steps and item.start_ns < steps[-1].end_ns):
-            lap += bool(steps and number <= steps[-1].number)
-            detail = Detail(tuple(attributes.items()))
-            steps.append(Step(number, item.start_ns, item.end_ns, item.site.lane, lap, detail))
-            promoted.add(id(item))
-    if promoted:
-        timeline.slices = [item for item in timeline.slices if id(item) not in promoted]

@@ -9,8 +9,7 @@ from otelprof._core import attributes as names
 from otelprof._core.errors import InputError
 from otelprof._core.model import Attributes, Kind, Site, Slice, Timeline
 from otelprof._read.anchor import anchor
-from otelprof._read.names import UNNAMED
-from otelprof._read.nccl import collective_name
+from otelprof._read.names import UNNAMED, collective_name
 from otelprof._read.nsys.database import open_database
 from otelprof._read.nsys.export import Export, flow_of, process_of
 from otelprof._read.nsys.nvtx import read_nvtx
@@ -90,7 +89,7 @@ _KERNEL_COLUMNS = (
 
 def _kernel(export: Export, full: Any, short: Any, registers: Any, *sizes: Any) -> _Description:
     name = export.string(full) or export.string(short) or UNNAMED
-    attributes = _whole(names.ARGS_PREFIX + "registers per thread", registers)
+    attributes = _if_int(names.ARGS_PREFIX + "registers per thread", registers)
     if all(type(size) is int for size in sizes):
         attributes += ((names.KERNEL_GRID, sizes[:3]), (names.KERNEL_BLOCK, sizes[3:]))
     if collective := collective_name(name):
@@ -99,11 +98,11 @@ def _kernel(export: Export, full: Any, short: Any, registers: Any, *sizes: Any) 
 
 
 def _memcpy(_: Export, direction: Any, size: Any) -> _Description:
-    return f"Memcpy {_COPIES.get(direction, '')}".strip(), "memcpy", _whole(names.BYTES, size)
+    return f"Memcpy {_COPIES.get(direction, '')}".strip(), "memcpy", _if_int(names.BYTES, size)
 
 
 def _memset(_: Export, size: Any) -> _Description:
-    return "Memset", "memset", _whole(names.BYTES, size)
+    return "Memset", "memset", _if_int(names.BYTES, size)
 
 
 def _sync(_: Export, kind: Any) -> _Description:
@@ -111,11 +110,11 @@ def _sync(_: Export, kind: Any) -> _Description:
 
 
 def _graph(_: Export, graph: Any) -> _Description:
-    attributes = ((names.CATEGORY, "cuda_graph"), *_whole(names.ARGS_PREFIX + "graph id", graph))
+    attributes = ((names.CATEGORY, "cuda_graph"), *_if_int(names.ARGS_PREFIX + "graph id", graph))
     return "CUDA graph", "other", attributes
 
 
-def _whole(key: str, value: Any) -> Attributes:
+def _if_int(key: str, value: Any) -> Attributes:
     return ((key, value),) if type(value) is int else ()
 
 

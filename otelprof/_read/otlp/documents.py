@@ -20,19 +20,19 @@ _DOCUMENT_COST = 8
 _OTLP = re.compile(rb'"resource(Spans|Metrics|Logs)"\s*:')
 # Cannot match inside a string, whose quotes are escaped.
 _START = re.compile(rb'\{\s*(?:"result"\s*:\s*\{\s*)?' + _OTLP.pattern)
-_BETWEEN = b"[], \t\r\n\0"
-_CONTENT = re.compile(b"[^%s]" % re.escape(_BETWEEN + codecs.BOM_UTF8))
-_INDENTED = re.compile(rb"(?:\xef\xbb\xbf)?\s*[{\[][ \t\r]*\n")
+# Files that were joined can have a byte-order mark in the middle.
+_BETWEEN = b"[], \t\r\n\0" + codecs.BOM_UTF8
+_CONTENT = re.compile(b"[^%s]" % re.escape(_BETWEEN))
+_INDENTED = re.compile(rb"\s*[{\[][ \t\r]*\n")
 
 
 def holds_otlp(path: Path) -> bool:
     """Whether a file begins as OTLP JSON. One that cannot be read is left to the other readers."""
     try:
         with open_source(path) as source:
-            head = source.read(HEAD_BYTES)
+            head = source.read(HEAD_BYTES).lstrip()
     except InputError:
         return False
-    head = head.removeprefix(codecs.BOM_UTF8).lstrip()
     if _START.match(head.lstrip(_BETWEEN)):
         return True
     return head.startswith(b"{") and b'"traceEvents"' not in head and bool(_OTLP.search(head))
@@ -50,7 +50,7 @@ def split_documents(source: Source) -> Iterator[tuple[int, bytes]]:
         for start, end in pairwise(chain([0], starts, [len(text)])):
             if _CONTENT.search(text, start, end):
                 source.allowance.spend(OTLP_OBJECTS, _DOCUMENT_COST)
-                yield number, text[start:end].removeprefix(codecs.BOM_UTF8).strip(_BETWEEN)
+                yield number, text[start:end].strip(_BETWEEN)
             number += text.count(b"\n", start, end)
 
 

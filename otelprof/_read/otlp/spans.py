@@ -28,6 +28,7 @@ from otelprof._core.model import (
     Value,
 )
 from otelprof._read.anchor import shift
+from otelprof._read.fields import as_int
 from otelprof._read.names import UNNAMED, clean_text
 from otelprof._read.otlp.documents import split_documents
 from otelprof._read.otlp.schema import Span, TracesData, error_of, plain_attributes
@@ -122,7 +123,7 @@ class SpanReader:
         return [process for process in self._processes.values() if process.steps]
 
     def _process(self, resource: dict[str, Value], attributes: dict[str, Value]) -> Process:
-        rank = whole(attributes.get(names.RANK, resource.get(names.RANK))) or 0
+        rank = as_int(attributes.get(names.RANK, resource.get(names.RANK))) or 0
         run = resource.get(names.RUN_ID) or resource.get("service.name", "unnamed")
         host, attempt = resource.get("host.name"), resource.get(names.RUN_ATTEMPT)
         key = run, attempt, rank, host, resource.get("process.pid")
@@ -130,9 +131,9 @@ class SpanReader:
             role = resource.get(names.ROLE)
             identity = Identity(
                 run_id=clean_text(str(run)),
-                attempt=whole(attempt) or 0,
+                attempt=as_int(attempt) or 0,
                 rank=rank,
-                world_size=whole(resource.get(names.WORLD_SIZE)),
+                world_size=as_int(resource.get(names.WORLD_SIZE)),
                 role=None if role is None else str(role),
             )
             self._processes[key] = Process(identity, None if host is None else str(host))
@@ -144,8 +145,8 @@ class SpanReader:
         if span_id in fragment.parents:
             return
         fragment.parents[span_id] = _id(span.parent_span_id)
-        fragment.folded += whole(attributes.get(names.FOLDED_COUNT)) or 0
-        if (number := whole(attributes.get(names.STEP))) is not None:
+        fragment.folded += as_int(attributes.get(names.FOLDED_COUNT)) or 0
+        if (number := as_int(attributes.get(names.STEP))) is not None:
             fragment.number = number
 
         start_ns = span.start_time_unix_nano or 0
@@ -153,7 +154,7 @@ class SpanReader:
         error = error_of(span.status)
         kind, lane = str(attributes[names.KIND]), self._lane(attributes)
         if kind == "rank":
-            fragment.shift_ns = whole(attributes.get(names.SHIFT)) or 0
+            fragment.shift_ns = as_int(attributes.get(names.SHIFT)) or 0
             detail = Detail(tuple(attributes.items()), error=error)
             step = Step(number or 0, start_ns, end_ns, lane, detail=detail)
             fragment.roots[span_id] = StepSpans(step, [], number is not None, trace_id)
@@ -174,14 +175,6 @@ class SpanReader:
         if key not in self._lanes:
             self._lanes[key] = Lane(*key, nests=attributes[names.KIND] != "kernel")
         return self._lanes[key]
-
-
-def whole(value: Value | None) -> int | None:
-    """A count or a time. Resource attributes set through the environment are strings."""
-    try:
-        return None if value is None or isinstance(value, tuple) else int(value)
-    except (ValueError, OverflowError):
-        return None
 
 
 def _id(text: str | bytes | None) -> str:

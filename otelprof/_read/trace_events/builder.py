@@ -21,7 +21,7 @@ from otelprof._core.model import (
 )
 from otelprof._read.anchor import last_ns
 from otelprof._read.arguments import CALL_ID
-from otelprof._read.fields import whole
+from otelprof._read.fields import as_int
 from otelprof._read.limits import VALUES, Allowance, count_values
 from otelprof._read.names import MAX_TEXT
 from otelprof._read.trace_events.lanes import Lanes, Place
@@ -162,7 +162,7 @@ class Builder:
                     item.cause = _id_of(correlation)
                     work_ids.append(external or ABSENT)
                     self._work.append(item)
-                elif sequence is not None and (count := whole(value_of(sequence))) is not None:
+                elif sequence is not None and (count := as_int(value_of(sequence))) is not None:
                     item.detail = sequences.get(count) or self._sequence(count)
             keep(item)
         self._op_ids += _all_ids(op_ids)
@@ -256,7 +256,7 @@ class Builder:
         known = self._mark_sites.get(key)
         if known is None:
             name, place = text_of(event.name), _place(event)
-            if name.startswith(_WRAPPER_MARKS) and whole(place.pid) is None:
+            if name.startswith(_WRAPPER_MARKS) and as_int(place.pid) is None:
                 return
             self._remember(key)
             name, attributes = self._describer.mark(name, event.cat, event.args)
@@ -278,7 +278,7 @@ class Builder:
             self._mark_sites.clear()
 
     def _sequence(self, number: int) -> Detail | None:
-        if whole(number) is None:
+        if as_int(number) is None:
             return None
         if len(self._sequences) > 20_000:
             self._sequences.clear()
@@ -319,7 +319,7 @@ def _all_ids(written: list[Raw]) -> "array[int]":
 
 
 def _id_of(written: Raw | None) -> int:
-    return 0 if written is None else whole(value_of(written)) or 0
+    return 0 if written is None else as_int(value_of(written)) or 0
 
 
 def _place(event: Event) -> Place:

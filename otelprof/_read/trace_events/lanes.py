@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from otelprof._core import attributes as names
 from otelprof._core.model import Attributes, Lane
-from otelprof._read.fields import whole
+from otelprof._read.fields import as_int
 from otelprof._read.names import clean_text
 from otelprof._read.trace_events.stream import Event, text_of
 
@@ -59,7 +59,7 @@ class Lanes:
         """Fill in every lane, now that all is known."""
         listed = device_properties if isinstance(device_properties, list) else []
         models = {
-            whole(device.get("id")): clean_text(device["name"])
+            as_int(device.get("id")): clean_text(device["name"])
             for device in listed
             if isinstance(device, dict) and isinstance(device.get("name"), str)
         }
@@ -72,7 +72,7 @@ class Lanes:
                 self._fill_thread(lane, place)
 
     def _fill_stream(self, lane: Lane, place: Place, models: dict[int | None, str]) -> None:
-        family, number = self.family, whole(place.pid)
+        family, number = self.family, as_int(place.pid)
         if label := _DEVICE_LABEL.fullmatch(self._labels.get(place.pid, "")):
             number = int(label[2])
             family = family if label[1] == "GPU" else label[1].lower()
@@ -86,7 +86,7 @@ class Lanes:
             lane.attributes += ((names.STREAM, int(stream[1])),)
 
     def _fill_thread(self, lane: Lane, place: Place) -> None:
-        number = whole(place.tid)
+        number = as_int(place.tid)
         name = self.thread_names.get((place.pid, place.tid), "")
         if padded := _THREAD.fullmatch(name):
             name = padded[1] or ""

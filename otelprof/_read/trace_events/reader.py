@@ -12,7 +12,7 @@ from otelprof._core import attributes as names
 from otelprof._core.errors import InputError
 from otelprof._core.model import Attributes, Origin, Timeline, Value
 from otelprof._read.anchor import EARLIEST_WALL_NS, anchor, last_ns, shift
-from otelprof._read.fields import attribute_value, whole
+from otelprof._read.fields import as_int, attribute_value
 from otelprof._read.limits import HEADER_VALUES, MAX_EVENT_VALUES, count_values
 from otelprof._read.names import MAX_TEXT, clean_text
 from otelprof._read.source import Source, open_source
@@ -68,7 +68,7 @@ def read_trace_events(path: Path, record_values: bool = False) -> list[Timeline]
         for timeline in timelines:
             take_steps(timeline, [(s, None) for s in timeline.slices if s.site.kind == "step"])
         lost_end = bool(stream.cut_short or stream.header.damaged or source.damage)
-        base_ns = whole(header.get("baseTimeNanoseconds"))
+        base_ns = as_int(header.get("baseTimeNanoseconds"))
         _set_clock(timelines, path, base_ns, builder.base_ns, lost_base=kineto and lost_end)
     return timelines
 
@@ -94,7 +94,7 @@ def _decode_header(stream: EventStream, source: Source) -> dict[str, Any]:
 def _early_base(stream: EventStream, source: Source) -> int:
     """The likely base, to add as events are read, which saves a pass. `_set_clock` checks it."""
     if written := stream.header.fields.get("baseTimeNanoseconds"):
-        base_ns = whole(value_of(written))
+        base_ns = as_int(value_of(written))
     else:
         last = _LAST_FIELD_BASE.search(source.tail(256))
         base_ns = int(last[1]) if last else None
@@ -150,15 +150,15 @@ def _as_kineto(timeline: Timeline, builder: Builder, header: dict[str, Any]) -> 
     job = header.get("distributedInfo")
     job = job if isinstance(job, dict) else {}
     rank, world_size, host = (
-        whole(job.get("rank")),
-        whole(job.get("world_size")),
+        as_int(job.get("rank")),
+        as_int(job.get("world_size")),
         header.get("host_name"),
     )
     timeline.origin = Origin(
         rank=rank if rank is not None and 0 <= rank < 2**31 else None,
         world_size=world_size if world_size and 0 < world_size < 2**31 else None,
         host=clean_text(host) if isinstance(host, str) and host else None,
-        pid=whole(next(iter(builder.lanes.hosts), None)),
+        pid=as_int(next(iter(builder.lanes.hosts), None)),
     )
     timeline.attributes = _metadata(header, "")
     if isinstance(job.get("backend"), str):
@@ -179,7 +179,7 @@ def _only_group(job: dict[str, Any]) -> dict[str, Value]:
     groups = job.get("pg_config")
     if not (isinstance(groups, list) and len(groups) == 1 and isinstance(groups[0], dict)):
         return {}
-    name, size = groups[0].get("pg_name"), whole(groups[0].get("pg_size"))
+    name, size = groups[0].get("pg_name"), as_int(groups[0].get("pg_size"))
     if not size or not isinstance(name, str) or job.get("pg_count", 1) != 1:
         return {}
     return {names.COLLECTIVE_GROUP: clean_text(name), names.COLLECTIVE_GROUP_SIZE: size}
@@ -219,11 +219,11 @@ def _by_process(whole_file: Timeline, builder: Builder, header: dict[str, Any]) 
         timelines[pids[mark.lane]].marks.append(mark)
     metadata = _metadata(header, names.ARGS_PREFIX)
     for pid, timeline in timelines.items():
-        timeline.origin = Origin(pid=whole(pid))
-        name = builder.lanes.process_names.get(pid) or ("" if whole(pid) is not None else pid)
+        timeline.origin = Origin(pid=as_int(pid))
+        name = builder.lanes.process_names.get(pid) or ("" if as_int(pid) is not None else pid)
         named: dict[str, Value] = {names.ARGS_PREFIX + "process_name": clean_text(name)}
         timeline.attributes = _with_defaults(metadata, named if name else {})
-    ordered = [timelines[pid] for pid in sorted(timelines, key=lambda pid: (whole(pid) or 0, pid))]
+    ordered = [timelines[pid] for pid in sorted(timelines, key=lambda pid: (as_int(pid) or 0, pid))]
     ordered[0].problems, ordered[0].dropped = whole_file.problems, whole_file.dropped
     return ordered
 

@@ -9,9 +9,8 @@ from msgspec import Raw
 from otelprof._core import attributes as names
 from otelprof._core.model import Attributes, Kind, Value
 from otelprof._read.arguments import without_values
-from otelprof._read.fields import attribute_value, whole
-from otelprof._read.names import clean_text, split_volatile
-from otelprof._read.nccl import collective_name
+from otelprof._read.fields import as_int, attribute_value
+from otelprof._read.names import clean_text, collective_name, split_volatile
 from otelprof._read.trace_events import tensors
 from otelprof._read.trace_events.frames import frame_attributes, stack_attributes
 from otelprof._read.trace_events.stream import value_of
@@ -114,7 +113,7 @@ class SiteDescriber:
         found: dict[str, Value] = dict(volatile)
         if name in ("[memory]", "[OutOfMemory]"):
             found |= _take(args, _MEMORY)
-            family, number = whole(args.pop("Device Type", 0)), whole(args.pop("Device Id", 0))
+            family, number = as_int(args.pop("Device Type", 0)), as_int(args.pop("Device Id", 0))
             prefix = _DEVICE_TYPES.get(family or 0, f"device{family}")
             found[names.DEVICE] = f"{prefix}:{number or 0}" if family else "cpu"
             args.pop("finished", None)
@@ -183,7 +182,7 @@ def _collective(
     elements, dtype = None, ""
     if isinstance(stated, str) and stated:
         collective: str | None = clean_text(args.pop("Collective name"))
-        elements, dtype = whole(args.get("In msg nelems")), tensors.dtype_name(args.get("dtype"))
+        elements, dtype = as_int(args.get("In msg nelems")), tensors.dtype_name(args.get("dtype"))
     elif kind == "kernel":
         collective = collective_name(name)
     elif call := _BACKEND_CALL.match(name) or _COLLECTIVE_OP.match(name):
@@ -198,7 +197,7 @@ def _collective(
     if not collective:
         return {}
     found: dict[str, Value] = {names.COLLECTIVE_NAME: collective}
-    if elements and (size := whole(elements * (tensors.element_bytes(dtype) or 0))):
+    if elements and (size := as_int(elements * (tensors.element_bytes(dtype) or 0))):
         found[names.COLLECTIVE_BYTES] = size
     if "Process Group ID" in args:
         args.setdefault("Process Group Name", str(attribute_value(args.pop("Process Group ID"))))

@@ -38,7 +38,6 @@ CHUNK_BYTES = 128 << 10
 # For one event, and for what stands before or after the array of events.
 MAX_PART_BYTES = 32 << 20
 
-BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 ABSENT = Raw(b"null")
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 # Cannot match inside a valid string, whose quotes are escaped. Can match inside an event's args.
@@ -91,7 +90,7 @@ class EventStream:
         self.cut_short = False
         self.not_utf8 = False
         self._source, self._allowance = source, source.allowance
-        self._data = source.read(CHUNK_BYTES).removeprefix(BYTE_ORDER_MARK)
+        self._data = source.read(CHUNK_BYTES)
         self._position = 0
         self._ended = False
         while not self._data.strip() and self._read_more():

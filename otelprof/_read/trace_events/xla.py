@@ -7,7 +7,7 @@ from pathlib import Path
 
 from otelprof._core import attributes as names
 from otelprof._core.model import Lane, Site, Timeline
-from otelprof._read.fields import whole
+from otelprof._read.fields import as_int
 from otelprof._read.limits import Allowance
 from otelprof._read.trace_events.lanes import Lanes
 from otelprof._read.xplane import reader as xplane
@@ -65,7 +65,7 @@ def as_xla(plain: Timeline, lanes: Lanes, path: Path, allowance: Allowance) -> T
         ordered = events[lane][::-1]
         ordered.sort(key=lambda event: (event.start_ns, -event.end_ns))
         name = lanes.thread_names.get((place.pid, place.tid), "")
-        plane.found.append(Line(whole(place.tid) or 0, name, ordered))
+        plane.found.append(Line(as_int(place.tid) or 0, name, ordered))
     host = _FILE.fullmatch(path.name)
     timeline = xplane._timeline_of(
         _Space(list(planes.values()), host[1] if host else None, allowance)
@@ -81,7 +81,7 @@ def _stats(site: Site, line_name: str) -> Stats:
     stats: Stats = {}
     for key, value in site.attributes:
         if name := key.removeprefix(names.ARGS_PREFIX):
-            number = whole(value)
+            number = as_int(value)
             plain = str(list(value)) if isinstance(value, tuple) else value
             stats[name] = number if number is not None and str(number) == value else plain
     if "step_num" in stats:

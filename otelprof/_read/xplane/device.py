@@ -5,7 +5,7 @@ from bisect import bisect_right
 
 from otelprof._core import attributes as names
 from otelprof._core.model import Attributes, Kind, Lane, Slice
-from otelprof._read.nccl import collective_name
+from otelprof._read.names import collective_name
 from otelprof._read.xplane import hlo
 from otelprof._read.xplane.sites import Sites
 from otelprof._read.xplane.space import Event, EventType, Line, Plane, Stats

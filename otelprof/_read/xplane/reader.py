@@ -7,7 +7,7 @@ from otelprof._core import attributes as names
 from otelprof._core.errors import InputError
 from otelprof._core.model import Origin, Timeline
 from otelprof._read.anchor import EARLIEST_WALL_NS, anchor, last_ns
-from otelprof._read.whole import read_whole
+from otelprof._read.source import read_whole
 from otelprof._read.xplane.cpu import link_cpu_runs
 from otelprof._read.xplane.device import is_device, read_device
 from otelprof._read.xplane.host import Host

@@ -1,1 +1,1 @@
-"""Reads a spool's journal, and makes timelines of it."""
+"""Turns a journal's records into step records, and into timelines of the steps that ship."""

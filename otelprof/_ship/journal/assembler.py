@@ -1,11 +1,11 @@
-"""Builds periods from a journal's records."""
+"""Builds periods from a journal's records. A period is a step, or the time between two."""
 
 from collections.abc import Callable, Iterable
 from itertools import chain
 
 from otelprof._core import attributes as names
+from otelprof._core.model import Attributes
 from otelprof._ship.journal import ranges
-from otelprof._ship.journal.counts import annotate, take_over_batch
 from otelprof._spool import records
 from otelprof._spool.pending import JournalState, Period, RecordedEvent, RecordedRange
 from otelprof._spool.reader import Record
@@ -13,6 +13,7 @@ from otelprof._spool.records import BEGIN, NEXT_STEP, TYPE_BITS, Label, Thread
 
 _MAX_THREADS = 8192
 _MAX_LATENESS = 64
+_MAX_ATTRIBUTES = 128
 _COUNTED_BY_USER = (names.SAMPLES, names.TOKENS)
 _UNNAMED = Label("(unknown)")
 _DIED = "the process ended without leaving the profiler: it was killed, crashed or called os._exit"
@@ -58,7 +59,7 @@ class Assembler:
         state, period = self._state, self._state.current
         state.last_ns = max(state.last_ns, time_ns)
         if period.number is None and (last := last_step(state)) is not None:
-            # Between steps there is none to mark, so the last one carries the news.
+            # Between steps there is none to mark, so the last step reports the death.
             period = self._supplement(last)
         if period.number is not None:
             period.reason, period.error = "died", _DIED
@@ -152,7 +153,7 @@ class Assembler:
                 state.outside.ranges += (item for item in period.ranges if item.end_ns < time_ns)
             period.ranges = [item for item in period.ranges if item.end_ns >= time_ns]
         if note.number is not None and state.settling and state.settling[-1].number is None:
-            take_over_batch(period, state.settling[-1])
+            _take_over_batch(period, state.settling[-1])
 
     def _ended(self, note: records.Ended, time_ns: int) -> None:
         state, period = self._state, self._state.current
@@ -236,10 +237,10 @@ class Assembler:
             counted = note.attributes and note.attributes[0][0] in _COUNTED_BY_USER
             period = state.settling[-1] if counted else period
         if period is not None:
-            annotate(period, note.attributes, note.add)
+            _add_attributes(period, note.attributes, note.add)
 
     def _earlier(self, number: int | None) -> Period | None:
-        """A step that has ended. If it has left too, a supplement to it."""
+        """The ended step with this number. If it is no longer pending, a supplement to it."""
         state = self._state
         for periods in (state.settling, state.held, state.recent):
             period = next((p for p in reversed(periods) if p.number == number), None)
@@ -263,3 +264,33 @@ def last_step(state: JournalState) -> Period | None:
             if period.number is not None and (periods is state.recent or not period.supplement):
                 return period
     return None
+
+
+def _add_attributes(period: Period, attributes: Attributes, add: bool) -> None:
+    if len(period.attributes) + len(period.sums) > _MAX_ATTRIBUTES:
+        return
+    if add and isinstance(elements := dict(attributes).get(names.BATCH_ELEMENTS), int):
+        period.last_batch = attributes
+        if elements <= period.largest_batch and names.BATCH_SHAPES in period.attributes:
+            attributes = tuple(pair for pair in attributes if pair[0] != names.BATCH_SHAPES)
+        period.largest_batch = max(period.largest_batch, elements)
+    for name, value in attributes:
+        if add and isinstance(value, int | float):
+            period.sums[name] = period.sums.get(name, 0) + value
+        else:
+            period.attributes[name] = value
+
+
+def _take_over_batch(step: Period, before: Period) -> None:
+    """A loop that numbers its own steps fetches each batch just before the step begins."""
+    for item in reversed(before.ranges):
+        if item.label.phase == "data":
+            step.earlier_data_ns += item.end_ns - item.start_ns
+        elif item.label.phase == "forward":
+            # An evaluation's batches are its own. A lone one was being prepared, as by a teacher.
+            lone = before.sums.get(names.BATCH_ELEMENTS) == before.largest_batch
+            if step.earlier_data_ns or lone:
+                _add_attributes(step, before.last_batch, add=True)
+            return
+    step.attributes, step.sums = before.attributes | step.attributes, before.sums | step.sums
+    step.largest_batch = max(step.largest_batch, before.largest_batch)

@@ -9,9 +9,8 @@ from statistics import median_low
 from msgspec.structs import replace
 
 from otelprof._core import attributes as names
-from otelprof._core.model import Detail, Lane, Site, Slice, Step, Timeline
+from otelprof._core.model import DEVICE_KINDS, Detail, Lane, Site, Slice, Step, Timeline
 from otelprof._read.names import clean_text, split_volatile
-from otelprof._ship.journal.backlog import set_backlog_apart
 from otelprof._ship.journal.timelines import TimelineBuilder, inside, keep_in, ranges_to_ship
 from otelprof._spool.pending import Period, RecordedRange
 from otelprof._spool.records import Thread
@@ -21,18 +20,19 @@ _TOLERANCE_NS = 500_000
 _FOREVER = 1 << 100
 # A framework may mangle a name that has other characters, or a space at either end.
 _PLAIN_NAME = re.compile(r"(?! )[\w .:/-]{1,200}(?<! )", re.ASCII)
+_XLA_RUN = (names.CATEGORY, "XLA Modules")
 _start_of = attrgetter("start_ns")
 
 
 def merge(
     window: Timeline, periods: list[Period], steps_before: int | None, builder: TimelineBuilder
 ) -> Timeline:
-    """Changes `window`, and returns it."""
+    """Add the periods' steps, ranges and events to `window`, and return it."""
     if steps_before is not None:
         window.steps = [step for step in window.steps if step.number < steps_before]
     if periods:
         _Merger(window, periods, builder).merge(own_steps=steps_before is None)
-    set_backlog_apart(window)
+    _set_backlog_apart(window)
     return window
 
 
@@ -90,8 +90,8 @@ class _Merger:
                 if (copy := copies.get(id(item))) is not None:
                     self._complete(copy, item)
                 else:
-                    drawn = self._builder.slice(item, self._offset_ns, self._lane(item.thread))
-                    window.slices.append(keep_in(bounds, drawn, 0))
+                    made = self._builder.slice(item, self._offset_ns, self._lane(item.thread))
+                    window.slices.append(keep_in(bounds, made, 0))
             for event in period.events:
                 if inside(period, event.time_ns):
                     mark = self._builder.mark(event, self._offset_ns, self._lane(event.thread))
@@ -285,3 +285,20 @@ class _Merger:
         if self._outlasts_window(item):
             copy.end_ns = max(copy.end_ns, item.end_ns + self._offset_ns)
         copy.detail = _joined(copy.detail, self._builder.detail(item, copy.end_ns, lane))
+
+
+def _set_backlog_apart(window: Timeline) -> None:
+    """Put device work from before the window outside any step, or it would count for the first."""
+    sites = {work.site for work in window.slices}
+    queued = {site for site in sites if site.kind in DEVICE_KINDS or _XLA_RUN in site.attributes}
+    if not (queued and window.steps):
+        return
+    flows = {work.flow for work in window.slices} - {0}
+    device_work = [work for work in window.slices if work.site in queued]
+    own_from_ns = min((work.start_ns for work in device_work if work.cause in flows), default=0)
+    if backlog := [work for work in device_work if work.start_ns < own_from_ns]:
+        before_ns = min(step.start_ns for step in window.steps) - 1
+        site = Site("dispatched before the window", "other", Lane())
+        window.slices.append(origin := Slice(site, before_ns, before_ns, max(flows) + 1))
+        for work in backlog:
+            work.cause = origin.flow

@@ -17,7 +17,7 @@ from otelprof._traces.placement import Placement
 from otelprof._traces.sharing import share_of_recording
 
 _SECOND = 1_000_000_000
-# A step that has ended waits this long for news of it: callbacks, device times, a range's end.
+# A step that has ended waits this long for late records: callbacks, device times, a range's end.
 _SETTLE_NS = 1 * _SECOND
 _LONGEST_SETTLE_NS = 600 * _SECOND
 _DEVICE_QUIET_NS, _DEVICE_QUIET_STEPS = 10 * _SECOND, 4
@@ -64,7 +64,10 @@ def key_of(period: Period) -> str:
 
 
 class ShipmentQueue:
-    """`on_step` hears of every step that has ended. Its period says whether it ships."""
+    """Holds ended periods while late records may still come, and then releases those that ship.
+
+    `on_step` gets every step's record, whether the step ships or not.
+    """
 
     def __init__(
         self,
@@ -76,13 +79,13 @@ class ShipmentQueue:
         self._held_ranges = sum(map(_weight, state.held))
 
     def ready(self, now_ns: int, hurry: bool = False) -> Iterator[Shipment]:
-        """What can ship at this time on the job's clock. With `hurry`, nothing waits for news."""
+        """What can ship at this time on the job's clock. With `hurry`, no period waits."""
         state = self._state
         hurry |= state.stopped
         while state.settling and (hurry or self._has_settled(state.settling[0], now_ns)):
             yield from self._release(state.settling.pop(0))
         yield from self._windows()
-        self._spill(now_ns)
+        self._move_outside_work(now_ns)
         if (period := outside.take_due(state, now_ns, hurry)) is not None:
             yield Shipment(key_of(period), [period])
 
@@ -125,7 +128,7 @@ class ShipmentQueue:
                 yield Shipment(key_of(period), self._take_held(period.window))
         elif period.number is None:
             if period.ships or period.reason:
-                _pour(period, state.outside)
+                _move_work(period, state.outside)
         elif period.ships or period.unfinished:
             yield Shipment(key_of(period), [period])
 
@@ -168,7 +171,7 @@ class ShipmentQueue:
         self._held_ranges = sum(map(_weight, state.held))
         return taken
 
-    def _spill(self, now_ns: int) -> None:
+    def _move_outside_work(self, now_ns: int) -> None:
         """Work that is known to be outside any step need not wait for its period's end."""
         state, period = self._state, self._state.current
         if period.window or not period.begun:
@@ -183,14 +186,14 @@ class ShipmentQueue:
                 return
         elif now_ns - period.start_ns < outside.EVERY_NS and len(period.ranges) < outside.BATCH:
             return
-        _pour(period, state.outside if period.ships else Period())
+        _move_work(period, state.outside if period.ships else Period())
 
 
 def _weight(period: Period) -> int:
     return len(period.ranges) + len(period.events) + _RANGES_PER_PERIOD
 
 
-def _pour(period: Period, into: Period) -> None:
+def _move_work(period: Period, into: Period) -> None:
     into.ranges += period.ranges
     into.events += period.events
     into.events_dropped += period.events_dropped

@@ -1,6 +1,5 @@
 """Turns periods into the timeline model."""
 
-from collections.abc import Iterable
 from functools import partial
 
 from otelprof._core import attributes as names
@@ -49,20 +48,20 @@ def ranges_to_ship(period: Period) -> list[RecordedRange]:
             for outer in by_phase[item.label.phase or ""][:100]
         )
 
-    drawn = [item for item in period.ranges if item.label.phase and adds_something(item)]
+    made = [item for item in period.ranges if item.label.phase and adds_something(item)]
     # Outside a step, the fetch that finds the loader empty should not make a trace by itself.
     if period.number is None and not (named or period.events or period.folded_count):
-        return [item for item in drawn if item.unfinished or item.label.kind == "compile"]
-    return named + drawn
+        return [item for item in made if item.unfinished or item.label.kind == "compile"]
+    return named + made
 
 
-def losses_of(periods: Iterable[Period]) -> dict[str, Value]:
-    losses = dict.fromkeys((names.EVENTS_DROPPED, names.FOLDED_COUNT, names.FOLDED_DURATION), 0)
-    for period in periods:
-        losses[names.EVENTS_DROPPED] += period.events_dropped
-        losses[names.FOLDED_COUNT] += period.folded_count
-        losses[names.FOLDED_DURATION] += period.folded_ns
-    return {name: count for name, count in losses.items() if count}
+def _losses(period: Period) -> dict[str, Value]:
+    counts = (
+        (names.EVENTS_DROPPED, period.events_dropped),
+        (names.FOLDED_COUNT, period.folded_count),
+        (names.FOLDED_DURATION, period.folded_ns),
+    )
+    return {name: count for name, count in counts if count}
 
 
 class TimelineBuilder:
@@ -85,7 +84,7 @@ class TimelineBuilder:
         return lane
 
     def trim(self) -> None:
-        """Only between timelines: within one, a thread must keep its lane."""
+        """Empty full caches. Call it between timelines: within one, a thread must keep its lane."""
         if len(self._lanes) + len(self._sites) > _MAX_CACHED:
             self._lanes.clear()
             self._sites.clear()
@@ -122,7 +121,7 @@ class TimelineBuilder:
         if not period.supplement:
             for phase, duration_ns in phase_times(period).items():
                 attributes[names.PHASE_DURATION.format(phase)] = duration_ns
-        attributes |= period.sums | period.attributes | losses_of([period])
+        attributes |= period.sums | period.attributes | _losses(period)
         reason = period.reason or ("capture" if period.captured else None)
         for name, value in (
             (names.REASON, reason or ("late_events" if period.supplement else None)),
@@ -149,10 +148,10 @@ class TimelineBuilder:
             if period.number is not None:
                 timeline.steps.append(self.step(period, period.number, offset_ns))
             elif len(periods) == 1:
-                timeline.attributes = tuple(losses_of(periods).items())
+                timeline.attributes = tuple(_losses(period).items())
             for item in ranges_to_ship(period):
-                drawn = self.slice(item, offset_ns, self.lane(item.thread))
-                timeline.slices.append(keep_in(period, drawn, offset_ns))
+                made = self.slice(item, offset_ns, self.lane(item.thread))
+                timeline.slices.append(keep_in(period, made, offset_ns))
             for event in period.events:
                 if inside(period, event.time_ns):
                     timeline.marks.append(self.mark(event, offset_ns))
@@ -163,11 +162,11 @@ def inside(period: Period, time_ns: int) -> bool:
     return period.number is None or period.start_ns <= time_ns < period.end_ns
 
 
-def keep_in(period: Period, drawn: Slice, offset_ns: int) -> Slice:
-    """Another thread's range can begin an instant off its step, and mapping goes by time."""
+def keep_in(period: Period, made: Slice, offset_ns: int) -> Slice:
+    """Move a slice's start inside its step: another thread's can be just off, and time decides."""
     if period.number is not None:
         first_ns, last_ns = period.start_ns + offset_ns + 1, period.end_ns + offset_ns - 1
-        if not first_ns <= drawn.start_ns <= last_ns:
-            drawn.start_ns = max(min(drawn.start_ns, last_ns), first_ns)
-            drawn.end_ns = max(drawn.end_ns, drawn.start_ns)
-    return drawn
+        if not first_ns <= made.start_ns <= last_ns:
+            made.start_ns = max(min(made.start_ns, last_ns), first_ns)
+            made.end_ns = max(made.end_ns, made.start_ns)
+    return made
