@@ -70,15 +70,16 @@ class StepRecord(Struct, kw_only=True):
         self.compilations = counts.get(names.COMPILATIONS, 0)
         self.paused_ns = counts.get(names.PAUSED, self.paused_ns)
         self.baseline_ns = counts.get(names.BASELINE, 0)
-        self.phases_ns |= {phase: counts[key] for phase, key in _PHASE_KEYS if key in counts}
+        if not counts.keys().isdisjoint(_PHASE_KEYS.keys()):
+            self.phases_ns |= {p: counts[key] for key, p in _PHASE_KEYS.items() if key in counts}
 
 
 # The device's time comes last, and so replaces the host's.
-_PHASE_KEYS = [
-    (phase, key.format(phase))
+_PHASE_KEYS = {
+    key.format(phase): phase
     for phase in names.PHASES
     for key in (names.PHASE_DURATION, names.PHASE_DEVICE_DURATION)
-]
+}
 
 
 class Stall(Struct, kw_only=True):

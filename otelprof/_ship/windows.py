@@ -1,9 +1,9 @@
 """Reads the file of a framework's window, and sets aside one that crashes the shipper."""
 
-import contextlib
 import ctypes
 import gc
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from otelprof._core.errors import InputError
@@ -43,7 +43,7 @@ class WindowFile:
 
     def set_aside(self) -> None:
         """Keep it for a bug report, while the spool lasts and has room."""
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             self._path.rename(self._path.with_suffix(_ASIDE_SUFFIX))
 
     def remove(self) -> None:
@@ -52,22 +52,14 @@ class WindowFile:
 
     def _count_attempt(self) -> int:
         """The count is the file's length."""
-        try:
-            descriptor = folder.open_file(self._attempts, os.O_WRONLY | os.O_CREAT)
-        except OSError:
-            return 1
-        try:
-            count = os.fstat(descriptor).st_size + 1
-            os.ftruncate(descriptor, count)
-        except OSError:
-            return 1
-        finally:
-            os.close(descriptor)
-        return count
+        flags = os.O_WRONLY | os.O_CREAT
+        with suppress(OSError), open(folder.open_file(self._attempts, flags), "wb") as file:
+            return file.truncate(file.seek(0, os.SEEK_END) + 1)
+        return 1
 
 
 def return_memory() -> None:
     """Give what a window took back to the system, which the allocator would not do by itself."""
     gc.collect()
-    with contextlib.suppress(AttributeError, OSError):
+    with suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)

@@ -37,7 +37,6 @@ class Fragment(Struct, kw_only=True):
     # Empty if the `rank` span is a root.
     root_span_id: bytes
     step: int | None
-    lap: int
     start_ns: int
     end_ns: int
     # Spans to send, and spans that those have absorbed.
@@ -95,7 +94,7 @@ def _fragment(part: StepWork, metadata: Attributes, placement: Placement) -> Fra
         fixed = len(ending) + FOLDED_BYTES + _DROPPED_BYTES + ID_AND_TIME_BYTES + _FRAME_BYTES
         if root_fields:
             fixed += len(root_fields) + ID_AND_TIME_BYTES + _FRAME_BYTES
-        share = _share(placement, shared_by_ranks=step is not None) - fixed
+        share = _share(placement, placement.ranks_in_group if step else 1) - fixed
         if len(rank_fields) > share and metadata:
             attributes = own
             rank_fields = encoder.unique_span(site, tuple(own.items()), shared)
@@ -114,7 +113,6 @@ def _fragment(part: StepWork, metadata: Attributes, placement: Placement) -> Fra
         rank_span_id=placement.rank_span_id(trace_id),
         root_span_id=root_span_id(trace_id) if joined else b"",
         step=step.number if step else None,
-        lap=step.lap if step else 0,
         start_ns=part.start_ns,
         end_ns=part.end_ns,
         span_count=len(selection.slices) + (2 if root_fields else 1),
@@ -130,11 +128,9 @@ def _fragment(part: StepWork, metadata: Attributes, placement: Placement) -> Fra
     )
 
 
-def _share(placement: Placement, shared_by_ranks: bool) -> int:
+def _share(placement: Placement, ranks: int) -> int:
     """The bytes left for a rank's spans, once each request has repeated the resource."""
-    share = placement.max_trace_bytes // (
-        max(placement.ranks_in_group, 1) if shared_by_ranks else 1
-    )
+    share = placement.max_trace_bytes // max(ranks, 1)
     resource = placement.resource
     header = _UNKNOWN_RESOURCE_BYTES if resource is None else len(request_header(resource))
     # A fragment that fits one request is never split. Two requests in a row hold more than one can.

@@ -7,8 +7,8 @@ from msgspec import Struct
 from otelprof._core.identity import resource_of
 from otelprof._core.step_record import StepRecord
 from otelprof._ship.journal import outside, ranges
-from otelprof._ship.journal.measure import record_of
 from otelprof._ship.journal.remarkable import check_pace, may_ship
+from otelprof._ship.journal.step_records import record_of
 from otelprof._spool import folder
 from otelprof._spool.documents import Manifest
 from otelprof._spool.pending import JournalState, Period

@@ -5,7 +5,7 @@ from functools import partial
 from otelprof._core import attributes as names
 from otelprof._core.model import Attributes, Detail, Lane, Mark, Site, Slice, Step, Timeline, Value
 from otelprof._core.secrets import mask_passwords
-from otelprof._ship.journal.measure import phase_times
+from otelprof._ship.journal.step_records import phase_times
 from otelprof._spool.pending import Period, RecordedEvent, RecordedRange
 from otelprof._spool.records import Failure, Label, Thread
 

@@ -32,7 +32,7 @@ def _holding_up(period: Period) -> list[RecordedRange]:
 def phase_times(period: Period) -> dict[str, int]:
     """Each instant counts for one phase: of those that are running, the one that began last."""
     claims = [(i.start_ns, i.end_ns, 0, i.label.phase or "") for i in _holding_up(period)]
-    totals = time_by_part(claims, period.start_ns, period.end_ns)
+    totals = time_by_part(claims, period.start_ns, period.end_ns) if claims else {}
     if period.earlier_data_ns:
         totals["data"] = totals.get("data", 0) + period.earlier_data_ns
     return totals
@@ -41,8 +41,9 @@ def phase_times(period: Period) -> dict[str, int]:
 def _top_level_times(period: Period) -> dict[str, int]:
     totals: dict[str, int] = {}
     reached: dict[int, int] = {}
-    for item in sorted(period.ranges, key=_start_of):
-        if item.label.kind == "range" and item.start_ns >= reached.get(item.thread.lane, 0):
+    named = [item for item in period.ranges if item.label.kind == "range"]
+    for item in sorted(named, key=_start_of):
+        if item.start_ns >= reached.get(item.thread.lane, 0):
             reached[item.thread.lane] = item.end_ns
             totals[item.label.name] = totals.get(item.label.name, 0) + item.end_ns - item.start_ns
     return totals
@@ -55,7 +56,7 @@ def record_of(period: Period, rank: int) -> StepRecord:
         lap=period.lap,
         start_ns=period.start_ns + period.clock_offset_ns,
         duration_ns=period.end_ns - period.start_ns,
-        phases_ns=phase_times(period) if period.ranges or period.earlier_data_ns else {},
+        phases_ns=phase_times(period),
         ranges_ns=_top_level_times(period),
         paused_ns=period.paused_ns,
         disturbed=period.disturbed,
