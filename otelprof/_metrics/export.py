@@ -71,12 +71,12 @@ class MetricsExporter:
         totals.temporality = totals.temporality or self._destination.metrics.temporality
         meters = Meters(totals, exports_file)
         resource = resource_of(identity, {}) + resource
-        job = JobMetrics(meters, resource, self._attend_to, checkpointed=stored is not None)
+        job = JobMetrics(meters, resource, self._schedule, checkpointed=stored is not None)
         if self._periodic:
             with self._lock:
                 first = time.monotonic() + min(self._interval_s, _FIRST_EXPORT_S)
                 self._due = min(self._due, first)
-            self._attend_to(job)
+            self._schedule(job)
         return job
 
     def close(self, timeout_s: float) -> None:
@@ -90,7 +90,7 @@ class MetricsExporter:
         if self._thread is not None:
             self._thread.join(max(timeout_s, 0))
 
-    def _attend_to(self, job: JobMetrics) -> None:
+    def _schedule(self, job: JobMetrics) -> None:
         with self._lock, guard("starting metrics"):
             if job not in self._jobs:
                 self._jobs.append(job)
@@ -155,7 +155,7 @@ class MetricsExporter:
         return outcome.problem if expired or isinstance(outcome, Retry) else None
 
     def _body(self, job: JobMetrics) -> bytes | None:
-        """Rank by rank, so that a bad value costs only its own rank's."""
+        """Encodes one rank, so that a bad value spoils no other rank's export."""
         # These are slow to load, and a shipper with metrics off does without them.
         from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
 

@@ -34,7 +34,7 @@ def from_json(text: bytes | str, kind: type[_Message]) -> _Message:
         if not isinstance(document, dict):
             raise ValueError("expected a JSON object")
         return json_format.ParseDict(document, kind(), ignore_unknown_fields=True)
-    except (json_format.ParseError, TypeError, RecursionError) as error:
+    except (json_format.ParseError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(str(error)) from None
 
 

@@ -1,4 +1,4 @@
-"""What the job is told about its spans when it leaves the profiler."""
+"""The lines that tell the job what became of its spans, when it leaves the profiler."""
 
 import shlex
 from pathlib import Path

@@ -22,7 +22,7 @@ _SPOOLS_PER_LINE = 128
 
 
 class Listener(Protocol):
-    """Whoever is told of a loss. Nothing is removed while nobody listens."""
+    """A log that is told of each loss. Nothing is removed while it is not `listening`."""
 
     @property
     def listening(self) -> bool: ...

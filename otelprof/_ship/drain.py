@@ -38,7 +38,7 @@ def drain_spool(
         delivery.counts.recorded += before.spooled + after.recorded - before.recorded
         delivery.counts.folded += after.folded - before.folded
         delivery.counts.dropped += after.dropped - before.dropped
-        follower.report(delivery.failure)
+        follower.write_status(delivery.failure)
     finally:
         follower.release(remove=emptied)
     return emptied
@@ -47,7 +47,7 @@ def drain_spool(
 def _export_metrics(follower: Follower, delivery: Delivery) -> bool:
     while not follower.gone:
         follower.export_last_metrics()
-        if (problem := follower.measurements.wait()) is None:
+        if (problem := follower.metrics.wait()) is None:
             break
         if not delivery.keep_trying(f"the job's metrics are unsent: {problem}", _RETRY_METRICS_S):
             return False
@@ -55,14 +55,14 @@ def _export_metrics(follower: Follower, delivery: Delivery) -> bool:
     return True
 
 
-def take_over(spool: Path, hub: MetricsExporter | None) -> Follower | None:
+def take_over(spool: Path, metrics: MetricsExporter | None) -> Follower | None:
     """Waits for the job's own shipper. `None` if that delivered it all. Raises `InputError`."""
     deadline = time.monotonic() + _SHIPPER_WAIT_S
     try:
         read_manifest(spool)
         if locks.is_held(spool / folder.JOB_LOCK):
             raise InputError(f"{spool}: its job is still running; `otelprof watch` ships live jobs")
-        while (follower := claim(spool, hub)) is None:
+        while (follower := claim(spool, metrics)) is None:
             if time.monotonic() > deadline:
                 raise InputError(f"{spool}: another otelprof process is sending it")
             time.sleep(0.1)

@@ -34,9 +34,9 @@ _READ_AHEAD_BYTES = 4 << 20
 
 
 def claim(
-    spool: Path, hub: MetricsExporter | None = None, exemplars: bool = True
+    spool: Path, metrics_exporter: MetricsExporter | None = None, exemplars: bool = True
 ) -> "Follower | None":
-    """`None` if another shipper has the spool. Raises `InputError` or `OSError`."""
+    """Locks the spool. Returns `None` if another shipper has it. Raises InputError or OSError."""
     read_manifest(spool)
     changed_at = spool.stat().st_mtime
     lock = locks.acquire(spool / folder.SHIPPER_LOCK)
@@ -44,7 +44,7 @@ def claim(
         return None
     try:
         # Read again, because the last shipper may have finished and removed it meanwhile.
-        return Follower(spool, read_manifest(spool), lock, hub, exemplars, changed_at)
+        return Follower(spool, read_manifest(spool), lock, metrics_exporter, exemplars, changed_at)
     except BaseException:
         lock.release()
         raise
@@ -56,7 +56,7 @@ class Follower:
         spool: Path,
         manifest: Manifest,
         lock: locks.Lock,
-        hub: MetricsExporter | None,
+        metrics_exporter: MetricsExporter | None,
         exemplars: bool,
         changed_at: float,
     ) -> None:
@@ -69,14 +69,14 @@ class Follower:
         clean = partial(redact, record_values=manifest.policy.record_values)
         self.outbox = Outbox(spool, manifest.nonce, covered, thin, clean)
         self.job_alive = locks.is_held(spool / folder.JOB_LOCK)
-        if self.job_alive and hub is not None and not hub.enabled:
+        if self.job_alive and metrics_exporter is not None and not metrics_exporter.enabled:
             checkpoint.no_metrics = True
-        self.measurements = SpoolMetrics(spool, hub, manifest, checkpoint, exemplars)
+        self.metrics = SpoolMetrics(spool, metrics_exporter, manifest, checkpoint, exemplars)
         self._reader = JournalReader(spool, checkpoint.position)
         max_events = manifest.policy.max_events_per_step
-        self._assembler = Assembler(state, max_events, checkpoint.lose, self.measurements.memory)
+        self._assembler = Assembler(state, max_events, checkpoint.lose, self.metrics.memory)
         self._shipments = ShipmentQueue(state, manifest.policy.slow_step_ratio, self._on_step)
-        self._packer = Packer(spool, manifest, checkpoint, self.outbox, self.measurements.window)
+        self._packer = Packer(spool, manifest, checkpoint, self.outbox, self.metrics.window)
         self._stalls = StallWatch(spool, state, self._assembler, manifest.policy.stall_timeout_s)
         self._has_job_lock = os.path.lexists(spool / folder.JOB_LOCK)
         self._committed_segment = checkpoint.position.segment
@@ -104,7 +104,7 @@ class Follower:
 
     @property
     def backed_up(self) -> bool:
-        """An ended job needs no room, so its journal can wait unread, and nothing is evicted."""
+        """Whether to stop reading until requests leave. An ended job's journal can wait."""
         waits = not (self.job_alive or self.outbox.discards)
         return waits and (self.outbox.size > _READ_AHEAD_BYTES or self.outbox.in_memory > 0)
 
@@ -133,7 +133,7 @@ class Follower:
         # With the job gone, there is nobody to tell of a loss.
         self.outbox.keeps_refused = not self.job_alive
         waits = self.exhausted or self.gone or self.backed_up
-        if self._owes_checkpoint or (waits and self.measurements.wants_checkpoint):
+        if self._owes_checkpoint or (waits and self.metrics.wants_checkpoint):
             self._commit()
         if waits:
             return False
@@ -159,7 +159,7 @@ class Follower:
         moved_on = self._reader.position.segment != self._committed_segment
         stepped = state.steps_ended != self._committed_steps
         aged = stepped and time.monotonic() - self._committed_at > _CHECKPOINT_EVERY_S
-        wanted = self._packer.due or self.measurements.wants_checkpoint
+        wanted = self._packer.due or self.metrics.wants_checkpoint
         if state.stopped or stall is not None or moved_on or aged or wanted:
             self._commit()
         self.exhausted = state.stopped
@@ -173,20 +173,20 @@ class Follower:
             self._commit()
 
     def export_last_metrics(self) -> None:
-        """Starts an attempt. `measurements` has the outcome."""
-        self.measurements.health(self.counts, sum(folder.file_sizes(self.spool).values()))
+        """Starts the last export without waiting for it. `metrics` then has the outcome."""
+        self.metrics.health(self.counts, sum(folder.file_sizes(self.spool).values()))
         self._commit()
-        self.measurements.close()
+        self.metrics.close()
 
     def count_undelivered(self, keep_going: Callable[[], bool]) -> int:
-        """The spans that an ended job's spool holds. Nothing is stored, so release it next."""
+        """Counts the spans in an ended job's spool. This uses up the follower: release it next."""
         before, self.outbox.discards = self.counts, True
         while not (self.exhausted or self.gone) and keep_going():
             self.poll()
         return before.spooled + self._checkpoint.recorded - before.recorded
 
     def give_up_operators(self, why: str) -> tuple[int, int] | None:
-        """Those of the oldest window that has any. Returns the spans and unread windows lost."""
+        """Drops the oldest window's operators. Returns the spans and unread windows lost."""
         with self.outbox.lock:
             waiting = self.outbox.spans
             if self.outbox.thin_oldest():
@@ -202,10 +202,10 @@ class Follower:
                 return 0, int("." not in name)
         return None
 
-    def report(self, problem: str | None, done: bool = False) -> None:
-        """Tell the job, and the metrics, how things stand."""
+    def write_status(self, problem: str | None, done: bool = False) -> None:
+        """Writes the counts and any problem to the status file, and to the metrics."""
         counts, checkpoint = self.counts, self._checkpoint
-        self.measurements.health(counts, sum(folder.file_sizes(self.spool).values()))
+        self.metrics.health(counts, sum(folder.file_sizes(self.spool).values()))
         state, refusal = self._state, self.outbox.ledger.refusal
         step = state.current if state.current.number is not None else last_step(state)
         if step is not None and step.number != self._step[0]:
@@ -213,10 +213,10 @@ class Follower:
         status = Status(
             counts=counts,
             windows_lost=checkpoint.windows_lost,
-            problem=problem if len(self.outbox) else self.measurements.problem,
+            problem=problem if len(self.outbox) else self.metrics.problem,
             losses=checkpoint.losses + ([refusal] if refusal else []),
             done=done,
-            metrics_unsent=self.measurements.unsent and not self.outbox.spans,
+            metrics_unsent=self.metrics.unsent and not self.outbox.spans,
             identity=self.identity,
             step=self._step[0],
             step_seen_at=self._step[1],
@@ -232,7 +232,7 @@ class Follower:
         gone = self.gone
         if not (gone or remove):
             self.outbox.store_again()
-        self.measurements.release(spool_deleted=gone)
+        self.metrics.release(spool_deleted=gone)
         if remove and not gone:
             folder.remove_spool(self.spool)
         elif self._abandoned_at is not None and not gone:
@@ -251,7 +251,7 @@ class Follower:
             self._assembler.job_stopped()
 
     def _on_step(self, period: Period, record: StepRecord) -> None:
-        self.measurements.step(period, record)
+        self.metrics.step(period, record)
         if record.reason == "slow" and self._policy.capture_after_slow and self.job_alive:
             with contextlib.suppress(OSError):
                 capture_after_slow(
@@ -267,7 +267,7 @@ class Follower:
         self._packer.flush()
         if self.gone or self.outbox.discards:
             spent.clear()
-            self.measurements.publish()
+            self.metrics.publish()
             return
         # An ended job needs no room, so what a request was made from stays while it is unstored.
         self._owes_checkpoint = not self.job_alive and self.outbox.in_memory > 0
@@ -277,7 +277,7 @@ class Follower:
         checkpoint.next_request = self.outbox.next_request
         save_checkpoint(self.spool, checkpoint)
         self.outbox.publish()
-        self.measurements.publish()
+        self.metrics.publish()
         self._committed_segment = self._reader.position.segment
         self._committed_steps, self._committed_at = self._state.steps_ended, time.monotonic()
         self._reader.remove_read_segments(last_too=self._state.stopped)

@@ -54,8 +54,8 @@ class OtherSpools:
     def say(self, message: str) -> None:
         post_notice(self._own.spool, message)
 
-    def may_job_leave(self) -> bool:
-        """A job that is leaving waits a little, since in a container we end when it does."""
+    def may_job_exit(self) -> bool:
+        """Holds an ending job back for a moment, because in a container its shipper ends too."""
         self._begin_to_end()
         if not self._last_round_over.is_set() and self.listening:
             if time.monotonic() - (self._ending_at or 0) < self._hold_s:
@@ -90,7 +90,7 @@ class OtherSpools:
             worked = self._round()
 
     def _round(self) -> bool:
-        """Returns False if delivery failed."""
+        """Looks at the folder once, delivers and cleans up. Returns False if delivery failed."""
         try:
             spools = spools_in(self._own.spool.parent)
             ended = [spool for spool in spools if spool != self._own.spool and not _job_runs(spool)]
@@ -106,11 +106,11 @@ class OtherSpools:
         return worked
 
     def _deliver_earlier(self) -> bool:
-        hub = MetricsExporter(resolve_destination(self._settings, "metrics"), periodic=False)
+        metrics = MetricsExporter(resolve_destination(self._settings, "metrics"), periodic=False)
         delivery = Delivery(self._destination, lambda _: None, _RETRY_TIMEOUT_S)
         try:
             for spool in list(self._earlier):
-                if (follower := self._claim(spool, hub)) is None:
+                if (follower := self._claim(spool, metrics)) is None:
                     continue
                 counts = delivery.counts = SpanCounts()
                 delivery.refusals.clear()
@@ -125,13 +125,13 @@ class OtherSpools:
                     self._given_up.add(spool)
         finally:
             delivery.close()
-            hub.close(0)
+            metrics.close(0)
         return True
 
-    def _claim(self, spool: Path, hub: MetricsExporter) -> Follower | None:
-        """The lock gives each spool to one of the ranks."""
+    def _claim(self, spool: Path, metrics: MetricsExporter) -> Follower | None:
+        """Every rank's shipper tries this, and the one that gets the lock delivers the spool."""
         try:
-            return claim(spool, hub)
+            return claim(spool, metrics)
         except (InputError, OSError):
             self._given_up.add(spool)
             return None

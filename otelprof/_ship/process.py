@@ -36,7 +36,7 @@ def main(spool: str) -> NoReturn:
     # A scheduler signals every process of a job, and the job's last steps are still to come.
     terminated = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
-    threading.Thread(target=_guard_life, args=(Path(spool),), daemon=True).start()
+    threading.Thread(target=_limit_lifetime, args=(Path(spool),), daemon=True).start()
     try:
         _ship(Path(spool), settings, terminated)
     except (InputError, OSError) as error:
@@ -49,7 +49,7 @@ def _ship(spool: Path, settings: Settings, terminated: threading.Event) -> None:
     def may_finish() -> bool:
         # An SDK exporter has to flush first.
         shipper.sender.close(_CLOSE_S)
-        return others.may_job_leave()
+        return others.may_job_exit()
 
     shipper = Shipper(settings, may_finish)
     if (follower := shipper.follow(spool)) is None:
@@ -75,18 +75,21 @@ def _ship(spool: Path, settings: Settings, terminated: threading.Event) -> None:
 
 
 def _should_give_up(follower: Follower, shipper: Shipper, ended_at: float) -> bool:
-    """A job that left in order has told the user how to send the rest. A dead one has not."""
+    """Tries for longer after a job that died, because nobody was told how to send the rest."""
     longest_s = _OUTLIVE_S - 2 * _CLOSE_S
     if not len(follower.outbox):
-        patience_s = 0 if follower.measurements.problem else _NO_PROGRESS_S
-        return bool(shipper.held_up(follower.spool, longest_s if follower.job_died else patience_s))
+        patience_s = 0 if follower.metrics.problem else _NO_PROGRESS_S
+        return bool(
+            shipper.why_stuck(follower.spool, longest_s if follower.job_died else patience_s)
+        )
     if follower.job_died:
         return time.monotonic() - ended_at > longest_s
     idle_s = time.monotonic() - max(shipper.sender.delivery.progressed_at, ended_at)
     return shipper.sender.delivery.failure is not None or idle_s > _NO_PROGRESS_S
 
 
-def _guard_life(spool: Path) -> None:
+def _limit_lifetime(spool: Path) -> None:
+    """Keeps the log short while the job runs, and ends this process some time after it."""
     with contextlib.suppress(OSError):
         while locks.is_held(spool / folder.JOB_LOCK):
             time.sleep(1)

@@ -59,7 +59,7 @@ class Shipper:
     def __init__(self, settings: Settings, may_finish: Callable[[], bool] = lambda: True) -> None:
         destination = resolve_destination(settings)
         self._exemplars = destination.exporter != "none"
-        self._hub = MetricsExporter(resolve_destination(settings, "metrics"))
+        self._metrics_exporter = MetricsExporter(resolve_destination(settings, "metrics"))
         self._may_finish = may_finish
         self._followed: dict[Path, _Followed] = {}
         self.sender = Sender(destination)
@@ -73,14 +73,14 @@ class Shipper:
 
     def follow(self, spool: Path) -> Follower | None:
         """`None` if another shipper has it. Raises `InputError` or `OSError`."""
-        follower = claim(spool, self._hub, self._exemplars)
+        follower = claim(spool, self._metrics_exporter, self._exemplars)
         if follower is not None:
             self._followed[spool] = _Followed(follower)
             self.sender.outboxes.append(follower.outbox)
         return follower
 
     def advance(self, spool: Path) -> bool:
-        """Returns whether there is more to do at once. A spool that is finished is removed."""
+        """Works on one spool, and removes it once it is delivered. True if more work is waiting."""
         followed = self._followed[spool]
         follower, now = followed.follower, time.monotonic()
         busy = follower.poll()
@@ -97,16 +97,16 @@ class Shipper:
             self._report(followed)
         return busy
 
-    def held_up(self, spool: Path, timeout_s: float) -> str | None:
-        """Why an ended job's spool has to stay, although no span waits for its turn."""
+    def why_stuck(self, spool: Path, timeout_s: float) -> str | None:
+        """Why an ended job's spool cannot be removed, although its outbox is empty."""
         followed = self._followed[spool]
         follower = followed.follower
         if follower.job_alive or followed.finishing_at is None or followed.done:
             return None
-        if follower.measurements.unsent:
+        if follower.metrics.unsent:
             if time.monotonic() - followed.finishing_at < timeout_s:
                 return None
-            return f"its last metrics are unsent: {follower.measurements.problem or 'no answer'}"
+            return f"its last metrics are unsent: {follower.metrics.problem or 'no answer'}"
         if kept := follower.outbox.kept_spans:
             return f"{kept:,} spans were rejected: {follower.outbox.ledger.refusal}"
         return None
@@ -123,22 +123,22 @@ class Shipper:
         for followed in self._followed.values():
             if not followed.done:
                 followed.follower.export_last_metrics()
-        self._hub.close(deadline - time.monotonic())
+        self._metrics_exporter.close(deadline - time.monotonic())
         for spool, followed in list(self._followed.items()):
             self._report(followed)
             self.release(spool)
 
     def _finish(self, followed: _Followed, now: float) -> None:
-        follower, measurements = followed.follower, followed.follower.measurements
-        retry = measurements.problem and now - followed.metrics_asked_at > _RETRY_METRICS_S
+        follower, metrics = followed.follower, followed.follower.metrics
+        retry = metrics.problem and now - followed.metrics_asked_at > _RETRY_METRICS_S
         if retry or followed.finishing_at is None:
             followed.finishing_at, followed.metrics_asked_at = followed.finishing_at or now, now
             follower.export_last_metrics()
-        if not (measurements.unsent or follower.outbox.kept_spans) and self._may_finish():
+        if not (metrics.unsent or follower.outbox.kept_spans) and self._may_finish():
             followed.done = True
             self._report(followed)
 
     def _report(self, followed: _Followed) -> None:
         followed.spans_denied.update(self.sender.delivery.denial)
-        followed.metrics_denied.update(self._hub.denial)
-        followed.follower.report(self.sender.problem, followed.done)
+        followed.metrics_denied.update(self._metrics_exporter.denial)
+        followed.follower.write_status(self.sender.problem, followed.done)

@@ -23,7 +23,7 @@ _MAX_EARLY_DEVICES = 64
 
 
 class SpoolMetrics:
-    """They start with the first step, window or hang, when the rank knows who it is.
+    """A rank's metrics start at its first step, window or hang, once its identity is known.
 
     With nowhere to export them they are still added up, for whoever ships the rest of the spool.
     """
@@ -31,15 +31,15 @@ class SpoolMetrics:
     def __init__(
         self,
         spool: Path,
-        hub: MetricsExporter | None,
+        exporter: MetricsExporter | None,
         manifest: Manifest,
         checkpoint: Checkpoint,
         exemplars: bool,
     ) -> None:
         self._spool, self._manifest = spool, manifest
-        self._hub = hub if hub is not None and hub.enabled else None
+        self._exporter = exporter if exporter is not None and exporter.enabled else None
         self._checkpoint, self._state = checkpoint, checkpoint.state
-        self._exemplars = exemplars and hub is not None and hub.takes_exemplars
+        self._exemplars = exemplars and exporter is not None and exporter.takes_exemplars
         self._job: JobMetrics | None = None
         self._memory: dict[str, Memory] = {}
         if checkpoint.metrics is not None:
@@ -47,7 +47,7 @@ class SpoolMetrics:
 
     @property
     def wants_checkpoint(self) -> bool:
-        """An export is waiting for one."""
+        """Whether an export is waiting for the next checkpoint."""
         return self._job is not None and not self._job.published.is_set()
 
     @property
@@ -93,11 +93,11 @@ class SpoolMetrics:
 
     def close(self) -> None:
         """Ask for the last export. If that has a `problem`, call this again."""
-        if self._job is not None and self._hub is not None:
+        if self._job is not None and self._exporter is not None:
             self._job.close()
 
     def wait(self) -> str | None:
-        """For the end of the export that `close` asked for. Returns its `problem`."""
+        """Waits for the export that `close` asked for. Returns its `problem`."""
         if self._job is not None and self._job.closing:
             self._job.closed.wait()
         return self.problem
@@ -116,13 +116,13 @@ class SpoolMetrics:
         checkpoint = self._checkpoint
         if self._job is None and not checkpoint.no_metrics:
             totals = checkpoint.metrics = checkpoint.metrics or Totals()
-            if self._hub is None:
+            if self._exporter is None:
                 self._job = JobMetrics(Meters(totals), (), lambda _: None)
             else:
                 identity = self._state.identified.identity
                 resource = resource_of(identity, self._manifest.resource)
                 exports_file = ReservedFile(self._spool / folder.EXPORTS)
-                self._job = self._hub.job(identity, resource, (totals, exports_file))
+                self._job = self._exporter.job(identity, resource, (totals, exports_file))
             while self._memory:
                 self.memory(self._memory.popitem()[1])
         return self._job

@@ -35,12 +35,12 @@ class Watcher:
         self._root = root
         self._shipper = Shipper(settings)
         self._inbox = ProfileInbox(root, settings)
-        self._refused: dict[Path, tuple[float, str]] = {}
+        self._resting: dict[Path, tuple[float, str]] = {}
         self._cleanup = Cleanup(root, self, let_go=self._release)
         self._scanned_at = 0.0
-        self._turned_at = self._cleaned_at = time.monotonic()
+        self._polled_at = self._cleaned_at = time.monotonic()
         # Spools that could not be delivered whole, and that no follower holds for now.
-        self._held_up: set[Path] = set()
+        self._stuck: set[Path] = set()
         self._draining = False
 
     @property
@@ -48,7 +48,7 @@ class Watcher:
         return not self._draining
 
     def say(self, message: str) -> None:
-        """In our own log, and in those of the running jobs."""
+        """Writes the message to our own log, and to those of the running jobs."""
         warn(message)
         for spool, follower in self._shipper.followers.items():
             if follower.job_alive:
@@ -58,7 +58,7 @@ class Watcher:
         """An outage of the receiver is shown, and is no reason to be restarted."""
         threads = self._draining or (self._shipper.sender.alive and self._inbox.alive)
         return {
-            "healthy": threads and time.monotonic() - self._turned_at < _STUCK_AFTER_S,
+            "healthy": threads and time.monotonic() - self._polled_at < _STUCK_AFTER_S,
             "spools": len(self._shipper.sender.outboxes),
             "unsent_spans": self._unsent_spans(),
             "unsent_profiles": self._inbox.waiting,
@@ -67,7 +67,7 @@ class Watcher:
 
     def run(self, stop: threading.Event) -> None:
         while not stop.is_set():
-            if not self._turn():
+            if not self._poll():
                 time.sleep(POLL_S)
 
     def drain(self, timeout_s: float) -> bool:
@@ -76,7 +76,7 @@ class Watcher:
         self._inbox.drain()
         self._scanned_at = 0.0
         while True:
-            busy = self._turn()
+            busy = self._poll()
             followers = self._shipper.followers.values()
             waited_s = time.monotonic() - started
             if not busy:
@@ -97,13 +97,13 @@ class Watcher:
             )
         self._inbox.close()
         self._shipper.close(_CLOSE_S)
-        return not (unsent or self._held_up)
+        return not (unsent or self._stuck)
 
     def _unsent_spans(self) -> int:
         return sum(outbox.spans for outbox in list(self._shipper.sender.outboxes))
 
-    def _turn(self) -> bool:
-        self._turned_at = now = time.monotonic()
+    def _poll(self) -> bool:
+        self._polled_at = now = time.monotonic()
         if now - self._scanned_at >= _SCAN_EVERY_S:
             self._scanned_at = now
             self._follow_new(now)
@@ -117,17 +117,17 @@ class Watcher:
             except Exception as error:
                 # One rank's spool must not stop the others'.
                 self._release(spool)
-                self._refuse(spool, f"{spool}: shipping failed, and will be tried again: {error!r}")
+                self._pause(spool, f"{spool}: shipping failed, and will be tried again: {error!r}")
         return busy
 
     def _advance(self, spool: Path) -> bool:
         busy = self._shipper.advance(spool)
-        if spool in self._shipper and (why := self._shipper.held_up(spool, _METRICS_TIMEOUT_S)):
+        if spool in self._shipper and (why := self._shipper.why_stuck(spool, _METRICS_TIMEOUT_S)):
             # A rejected request gets another try only when someone starts a command again.
             rejected = self._shipper.followers[spool].outbox.kept_spans
             self._shipper.release(spool)
-            self._held_up.add(spool)
-            self._refuse(spool, f"{spool} stays: {why}", math.inf if rejected else _RETRY_AFTER_S)
+            self._stuck.add(spool)
+            self._pause(spool, f"{spool} stays: {why}", math.inf if rejected else _RETRY_AFTER_S)
         return busy
 
     def _release(self, spool: Path) -> None:
@@ -135,20 +135,20 @@ class Watcher:
             self._shipper.release(spool)
 
     def _clean(self) -> None:
-        """While delivery works, it is what makes room."""
+        """Removes only spools that cannot be delivered, since delivery frees the others' room."""
         with contextlib.suppress(OSError):
             self._cleanup.finish_removals()
-            self._cleanup.remove_old(self._held_up)
+            self._cleanup.remove_old(self._stuck)
             failing = self._shipper.sender.problem is not None
-            self._cleanup.free_disk(spools_in(self._root) if failing else self._held_up)
+            self._cleanup.free_disk(spools_in(self._root) if failing else self._stuck)
 
     def _follow_new(self, now: float) -> None:
         spools, followed = spools_in(self._root), self._shipper.followers
-        self._refused = {spool: self._refused[spool] for spool in spools if spool in self._refused}
-        self._held_up &= set(spools) - followed.keys()
+        self._resting = {spool: self._resting[spool] for spool in spools if spool in self._resting}
+        self._stuck &= set(spools) - followed.keys()
         # Newest first: those are the ones whose jobs run.
         for spool in reversed(spools):
-            resting = spool in self._refused and now < self._refused[spool][0]
+            resting = spool in self._resting and now < self._resting[spool][0]
             if spool in followed or resting or len(self._shipper.sender.outboxes) >= _MAX_SPOOLS:
                 continue
             try:
@@ -156,11 +156,11 @@ class Watcher:
                 if not taken and self._shipper.follow(spool):
                     log.info("otelprof: shipping %s", spool)
             except InputError as error:
-                self._refuse(spool, str(error))
+                self._pause(spool, str(error))
             except OSError as error:
-                self._refuse(spool, f"{spool}: the spool cannot be locked: {error}")
+                self._pause(spool, f"{spool}: the spool cannot be locked: {error}")
 
-    def _refuse(self, spool: Path, why: str, rest_s: float = _RETRY_AFTER_S) -> None:
-        if self._refused.get(spool, (0, ""))[1] != why and spool in spools_in(self._root):
+    def _pause(self, spool: Path, why: str, rest_s: float = _RETRY_AFTER_S) -> None:
+        if self._resting.get(spool, (0, ""))[1] != why and spool in spools_in(self._root):
             warn(why)
-        self._refused[spool] = (time.monotonic() + rest_s, why)
+        self._resting[spool] = (time.monotonic() + rest_s, why)

@@ -142,6 +142,7 @@ class Outbox:
         return None
 
     def settle(self, result: ExportResult) -> None:
+        """Enters the answer to the taken request in the ledger, and only then removes it."""
         with self.lock:
             entry, self._in_flight = self._in_flight, None
             if entry is None or self._closed:
@@ -168,7 +169,7 @@ class Outbox:
                 self._remove(entry)
 
     def shrink(self, max_bytes: float) -> bool:
-        """Give up operators, and only then whole batches, oldest first. True if any went."""
+        """Drops operators, and only then whole batches, oldest first. True if any went."""
         shrunk = False
         with self.lock:
             while self._too_large(max_bytes):

@@ -23,10 +23,11 @@ from otelprof._cli.terminal import Terminal, printable
 from otelprof._core.destination import resolve_destination
 from otelprof._core.errors import UsageError
 from otelprof._core.settings import Settings
-from otelprof._metrics.export import MetricsExporter
 from otelprof._otlp.delivery import Delivery
 from otelprof._otlp.transports.json_file import FileTransport
 from otelprof._read.discover import Found, find_profiles, holds_profile
+
+_STDOUT = "standard output"
 
 
 @click.command("send")
@@ -71,7 +72,9 @@ def command(
             terminal.say(error)
         return 2
 
-    file = None if out is None else _open_file(out, found)
+    if out is not None and out != "-":
+        _check_out(out, found)
+    file = None if out is None else FileTransport(out)
     # A full disk does not get better by waiting.
     timeout_s = retry_timeout_s if file is None else 0
     delivery = Delivery(file or resolve_destination(settings), terminal.say, timeout_s)
@@ -93,7 +96,9 @@ def command(
                 terminal.say(
                     "a spool is sent as it was recorded, with its own run id, steps and times"
                 )
-            _send_spools(sender, found.spools, settings if out is None else None)
+            # A file takes no metrics.
+            metrics = None if file else resolve_destination(settings, "metrics")
+            sender.spools(found.spools, metrics)
         if shift_note is not None and not delivery.gave_up:
             with contextlib.suppress(OSError):
                 shift_note.unlink()
@@ -115,22 +120,6 @@ def command(
     return 2 if sender.bad_inputs else 0
 
 
-_STDOUT = "standard output"
-
-
-def _send_spools(sender: InputSender, spools: Sequence[Path], settings: Settings | None) -> None:
-    """With `settings`, their metrics are exported too."""
-    hub = None
-    if settings is not None:
-        hub = MetricsExporter(resolve_destination(settings, "metrics"), periodic=False)
-    try:
-        for spool in spools:
-            sender.spool(spool, hub)
-    finally:
-        if hub is not None:
-            hub.close(0)
-
-
 def _target(settings: Settings, out: str | None) -> str | None:
     """What to call the place that spans go to. None if the exporter discards them."""
     if out is not None:
@@ -142,12 +131,6 @@ def _target(settings: Settings, out: str | None) -> str | None:
 
 def _is_null(out: str) -> bool:
     return is_same_file("/dev/stdout" if out == "-" else out, os.devnull)
-
-
-def _open_file(out: str, found: Found) -> FileTransport:
-    if out != "-":
-        _check_out(out, found)
-    return FileTransport(out)
 
 
 def _shift_note(out: str | None) -> Path | None:

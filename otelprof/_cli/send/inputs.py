@@ -10,6 +10,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from otelprof._cli.terminal import Terminal
 from otelprof._core import attributes as names
+from otelprof._core.destination import Destination
 from otelprof._core.errors import InputError
 from otelprof._core.request import Request
 from otelprof._core.settings import Settings
@@ -80,7 +81,14 @@ class InputSender:
                 self.sources.setdefault((who.run_id, who.attempt), {})[path] = None
             self._convert(pool, placed)
 
-    def spool(self, path: Path, hub: MetricsExporter | None) -> None:
+    def spools(self, paths: Sequence[Path], metrics: Destination | None) -> None:
+        metrics_exporter = MetricsExporter(metrics, periodic=False) if metrics else None
+        for path in paths:
+            self._spool(path, metrics_exporter)
+        if metrics_exporter:
+            metrics_exporter.close(0)
+
+    def _spool(self, path: Path, metrics_exporter: MetricsExporter | None) -> None:
         from otelprof._ship.drain import drain_spool, take_over
 
         if self.delivery.gave_up:
@@ -98,7 +106,7 @@ class InputSender:
                             steps[span.trace_id] = attributes_of(span.attributes).get(names.STEP)
 
         try:
-            follower = take_over(path, hub)
+            follower = take_over(path, metrics_exporter)
         except InputError as error:
             self.refuse(error)
             return

@@ -2,7 +2,6 @@
 
 import email.utils
 import gzip
-import json
 import ssl
 import time
 import zlib
@@ -112,10 +111,8 @@ class HttpTransport:
         if kind.startswith("application/grpc") or (code < 300 and _is_web_page(kind, body)):
             return problems.failed("wrong protocol")
         if code < 300:
-            read = (
-                _json_partial_success if kind == "application/json" else responses.partial_success
-            )
-            return problems.partial_success(*read(body))
+            partial = responses.partial_success(body, as_json=kind == "application/json")
+            return problems.partial_success(*partial)
         if code < 400:
             advice = "that redirect cannot be followed, so set the endpoint to the final address"
             return Retry(problems.answered(f"HTTP {code}", "", advice))
@@ -153,14 +150,6 @@ def _redirect_target(url: SplitResult, answer: Answer) -> SplitResult | None:
 def _is_web_page(kind: str, body: bytes) -> bool:
     """A user interface or a login page, which answers 200 to anything."""
     return kind == "text/html" and body.lstrip().startswith(b"<")
-
-
-def _json_partial_success(body: bytes) -> tuple[int, str]:
-    try:
-        partial = json.loads(body)["partialSuccess"]
-        return int(partial.get("rejectedSpans", 0)), str(partial.get("errorMessage", ""))
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-        return 0, ""
 
 
 def _retry_after_s(value: str) -> float:

@@ -5,15 +5,18 @@ from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
+from otelprof._otlp.otlp_json import from_json
+
 MAX_RESPONSE_BYTES = 4 << 20
 
 
-def partial_success(response: bytes) -> tuple[int, str]:
+def partial_success(response: bytes, as_json: bool = False) -> tuple[int, str]:
+    kind = ExportTraceServiceResponse
     try:
-        partial = ExportTraceServiceResponse.FromString(response).partial_success
-    except DecodeError:
+        message = from_json(response, kind) if as_json else kind.FromString(response)
+    except (DecodeError, ValueError):
         return 0, ""
-    return partial.rejected_spans, partial.error_message
+    return message.partial_success.rejected_spans, message.partial_success.error_message
 
 
 def status_message(status: bytes) -> str:

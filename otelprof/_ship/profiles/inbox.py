@@ -41,7 +41,7 @@ class _File(Struct):
 
 
 class ProfileInbox:
-    """Of several watchers on a folder, the one that holds the lock does this."""
+    """Scans the folder on a thread. Of several watchers, only the one with the lock does so."""
 
     def __init__(self, root: Path, settings: Settings) -> None:
         self._root, self._settings = root, settings
