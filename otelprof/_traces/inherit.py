@@ -1,6 +1,7 @@
 """Device work takes the shapes, dtypes and collective attributes of the op that launched it."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from otelprof._core import attributes as names
 from otelprof._core.model import Attributes, Site, Slice
@@ -23,17 +24,14 @@ class AttributeInheritance:
     """Remembers the sites it has made for one timeline, so that alike kernels still share one."""
 
     def __init__(self) -> None:
-        self._by_op: dict[Site, Attributes] = {}
-        self._made: dict[tuple[Site, Attributes], Site] = {}
+        self._of_site, self._site_with = cache(_handed_down), cache(_site_with)
 
     def apply(self, work: Slice, parent: int, slices: list[Slice], parents: Sequence[int]) -> Slice:
         """A copy of `work` that has what its op hands down, or `work` itself if that is nothing."""
         inherited = self._inherited(parent, slices, parents)
         if not inherited:
             return work
-        site = self._made.get((work.site, inherited))
-        if site is None:
-            site = self._made[work.site, inherited] = _site_with(work.site, inherited)
+        site = self._site_with(work.site, inherited)
         return Slice(site, work.start_ns, work.end_ns, work.flow, work.cause, work.detail)
 
     def _inherited(self, index: int, slices: list[Slice], parents: Sequence[int]) -> Attributes:
@@ -56,18 +54,14 @@ class AttributeInheritance:
 
     def _handed_down_by(self, op: Slice) -> Attributes:
         """What an op hands down, with the collective's name first if it has one."""
-        if op.detail is not None:
-            for key, _ in op.detail.attributes:
-                if key in _HANDED_DOWN:
-                    return _handed_down(op.site.attributes + op.detail.attributes)
-        handed = self._by_op.get(op.site)
-        if handed is None:
-            handed = self._by_op[op.site] = _handed_down(op.site.attributes)
-        return handed
+        own = op.detail.attributes if op.detail else ()
+        if own and any(key in _HANDED_DOWN for key, _ in own):
+            return _handed_down(op.site, own)
+        return self._of_site(op.site)
 
 
-def _handed_down(attributes: Attributes) -> Attributes:
-    chosen = {key: value for key, value in attributes if key in _HANDED_DOWN}
+def _handed_down(site: Site, own: Attributes = ()) -> Attributes:
+    chosen = {key: value for key, value in site.attributes + own if key in _HANDED_DOWN}
     return tuple(sorted(chosen.items(), key=lambda pair: pair[0] != names.COLLECTIVE_NAME))
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import cache
 from typing import Any
 
 from otelprof._core import attributes as names
@@ -34,7 +35,7 @@ def read_nvtx(export: Export) -> None:
         )
         if kind == _DOMAIN and type(owner) is int
     }
-    sites: dict[object, Site] = {}
+    site_of = cache(_site)
     unfinished: list[tuple[int, Slice]] = []
     for row in export.database.rows("NVTX_EVENTS", _COLUMNS):
         start, end, event_type, text, text_id, owner, ender, domain, category = row[:9]
@@ -52,12 +53,9 @@ def read_nvtx(export: Export) -> None:
             export.timeline(owner).marks.append(Mark(name, times[0], lane, shared + own))
             continue
         kind = _kind(name, dict(volatile)) if event_type in _RANGES else "other"
-        key = (name, kind, lane, shared)
-        if key not in sites:
-            sites[key] = _site(name, kind, lane, shared)
         if end is None:
             own += ((names.UNFINISHED, True),)
-        item = Slice(sites[key], *times, detail=Detail(own) if own else None)
+        item = Slice(site_of(name, kind, lane, shared), *times, detail=Detail(own) if own else None)
         export.add(owner, item)
         if end is None:
             unfinished.append((process_of(owner), item))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -69,17 +70,16 @@ def read_nsys(path: Path) -> list[Timeline]:
 def _read_device(
     export: Export, table: str, columns: str, describe: Callable[..., _Description]
 ) -> None:
-    sites: dict[object, Site] = {}
+    @cache
+    def site_of(owner: int, device: Any, stream: Any, *values: Any) -> Site:
+        name, kind, attributes = describe(export, *values)
+        return Site(name, kind, export.stream(owner, device, stream), attributes)
+
     wanted = f"start end correlationId globalPid deviceId streamId {columns}"
     for row in export.database.rows(_CUPTI + table, wanted):
-        start, end, correlation, owner, device, stream = row[:6]
+        start, end, correlation, owner = row[:4]
         if times := export.interval(start, end, owner):
-            site = sites.get(row[3:])
-            if site is None:
-                name, kind, attributes = describe(export, *row[6:])
-                lane = export.stream(owner, device, stream)
-                site = sites[row[3:]] = Site(name, kind, lane, attributes)
-            export.add(owner, Slice(site, *times, cause=flow_of(correlation)))
+            export.add(owner, Slice(site_of(*row[3:]), *times, cause=flow_of(correlation)))
 
 
 _KERNEL_COLUMNS = (

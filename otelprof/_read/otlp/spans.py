@@ -6,6 +6,7 @@ times are given as they were recorded, whatever `--shift-to-now` made of them.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any, cast, get_args
 
@@ -66,8 +67,7 @@ class SpanReader:
         self.problems: list[str] = []
         self._processes: dict[object, Process] = {}
         self._fragments: dict[tuple[Process, str], _Fragment] = defaultdict(_Fragment)
-        self._lanes: dict[tuple[str, Attributes], Lane] = {}
-        self._sites: dict[tuple[str, str, Lane, Attributes], Site] = {}
+        self._lane, self._site = cache(Lane), cache(_site_of)
 
     def read(self, path: Path) -> int:
         """Return how many of otelprof's spans the file has. A damaged line costs only itself."""
@@ -152,29 +152,32 @@ class SpanReader:
         start_ns = span.start_time_unix_nano or 0
         end_ns = max(start_ns, span.end_time_unix_nano or 0)
         error = error_of(span.status)
-        kind, lane = str(attributes[names.KIND]), self._lane(attributes)
+        kind, lane = str(attributes[names.KIND]), self._lane_of(attributes)
         if kind == "rank":
             fragment.shift_ns = as_int(attributes.get(names.SHIFT)) or 0
             detail = Detail(tuple(attributes.items()), error=error)
             step = Step(number or 0, start_ns, end_ns, lane, detail=detail)
             fragment.roots[span_id] = StepSpans(step, [], number is not None, trace_id)
             return
-        kept = tuple((key, attributes[key]) for key in _OF_SITE if key in attributes)
-        key = span.name or UNNAMED, kind if kind in _KINDS else "other", lane, kept
-        if key not in self._sites:
-            self._sites[key] = Site(clean_text(key[0]), cast(Kind, key[1]), lane, kept)
-        piece = fragment.slices[span_id] = Slice(self._sites[key], start_ns, end_ns)
+        site = self._site(span.name, kind, lane, _only(attributes, _OF_SITE))
+        piece = fragment.slices[span_id] = Slice(site, start_ns, end_ns)
         if error or kind == "stall":
             piece.detail = Detail(tuple(attributes.items()), error=error)
 
-    def _lane(self, attributes: dict[str, Value]) -> Lane:
-        kept = tuple((key, attributes[key]) for key in _OF_LANE if key in attributes)
+    def _lane_of(self, attributes: dict[str, Value]) -> Lane:
         # A host span's device is that of its tensors.
         device = "cpu" if names.THREAD_ID in attributes else attributes.get(names.DEVICE, "cpu")
-        key = str(device), kept
-        if key not in self._lanes:
-            self._lanes[key] = Lane(*key, nests=attributes[names.KIND] != "kernel")
-        return self._lanes[key]
+        nests = names.STREAM not in attributes and attributes[names.KIND] != "kernel"
+        return self._lane(str(device), _only(attributes, _OF_LANE), nests)
+
+
+def _only(attributes: dict[str, Value], keys: Iterable[str]) -> Attributes:
+    return tuple((key, attributes[key]) for key in keys if key in attributes)
+
+
+def _site_of(name: str | None, kind: str, lane: Lane, attributes: Attributes) -> Site:
+    known = cast(Kind, kind if kind in _KINDS else "other")
+    return Site(clean_text(name or UNNAMED), known, lane, attributes)
 
 
 def _id(text: str | bytes | None) -> str:

@@ -2,10 +2,12 @@
 
 from array import array
 from collections.abc import Iterator
+from functools import cache
 from operator import attrgetter, itemgetter
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from otelprof._core import attributes as names
 from otelprof._core.model import (
@@ -170,7 +172,7 @@ class Builder:
 
     def finish_pairs(self) -> None:
         """Make a slice of each begin and its end."""
-        merged: dict[tuple[Site, Site], Site] = {}
+        merged = cache(_merged)
         for place, edges in self._edges.items():
             by_name = bool(place.track)
             stack: list[tuple[int, Site]] = []
@@ -183,15 +185,10 @@ class Builder:
                     self.stray_ends += 1
                 else:
                     start_ns, opened = stack.pop(_index_of(site, stack) if by_name else -1)
-                    if (opened, site) not in merged:
-                        both = dict(opened.attributes + site.attributes)
-                        merged[opened, site] = Site(
-                            opened.name, opened.kind, opened.lane, tuple(both.items())
-                        )
                     if time_ns - start_ns > YEAR_NS:
                         self.bad_durations += 1
                         time_ns = start_ns
-                    self.slices.append(Slice(merged[opened, site], start_ns, time_ns))
+                    self.slices.append(Slice(merged(opened, site), start_ns, time_ns))
             self.unfinished += [Slice(site, start_ns, start_ns) for start_ns, site in stack]
         self.slices += self.unfinished
         self._edges.clear()
@@ -308,6 +305,10 @@ class Builder:
         if any(key == names.COLLECTIVE_NAME for key, _ in attributes):
             self.collectives.append(site)
         return site
+
+
+def _merged(begin: Site, end: Site) -> Site:
+    return replace(begin, attributes=tuple(dict(begin.attributes + end.attributes).items()))
 
 
 def _all_ids(written: list[Raw]) -> "array[int]":

@@ -1,6 +1,7 @@
 """What an event's category, name and args mean: its kind and its attributes."""
 
 import re
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -65,7 +66,7 @@ class SiteDescriber:
         self._record_values = record_values
         # Alike sites share their pairs, which matters when some arg differs in every event.
         self._pairs: dict[tuple[str, type, Value], tuple[str, Value]] = {}
-        self._names: dict[str, tuple[str, Attributes]] = {}
+        self._split = lru_cache(maxsize=4096)(split_volatile)
 
     def slice(
         self,
@@ -124,13 +125,6 @@ class SiteDescriber:
     def _decode(self, raw: dict[str, Raw], has_call_id: bool = False) -> dict[str, Any]:
         allowed = raw if self._record_values else without_values(raw, has_call_id)
         return {key: value_of(value) for key, value in allowed.items()}
-
-    def _split(self, name: str) -> tuple[str, Attributes]:
-        if len(self._names) > 4096:
-            self._names.clear()
-        if name not in self._names:
-            self._names[name] = split_volatile(name)
-        return self._names[name]
 
     def _with_rest(self, found: dict[str, Value], args: dict[str, Any]) -> Attributes:
         for key, value in args.items():

@@ -1,6 +1,7 @@
 """Turning an XPlane event's name and stats into a slice with our attributes."""
 
 import re
+from functools import cache
 
 from otelprof._core import attributes as names
 from otelprof._core.model import Attributes, Detail, Kind, Lane, Site, Slice, Value
@@ -37,6 +38,7 @@ class Sites:
         }
         self._programs: dict[int | None, dict[str, dict[str, Value]]] = {}
         self._sites: dict[object, Site] = {}
+        self.plain = cache(_plain_site)
         self._last_flow = 0
         self._allowance = space.allowance
 
@@ -54,14 +56,6 @@ class Sites:
             site = Site(name, kind, lane, tuple((attributes | dict(extra)).items()))
             self._sites[identity] = site
         return Slice(site, event.start_ns, event.end_ns, detail=Detail(tuple(own)) if own else None)
-
-    def plain(self, name: str, kind: Kind, lane: Lane, attributes: Attributes = ()) -> Site:
-        identity = (name, kind, lane, attributes)
-        if identity not in self._sites:
-            name, volatile = split_volatile(name)
-            unique = dict(volatile + attributes)
-            self._sites[identity] = Site(name, kind, lane, tuple(unique.items()))
-        return self._sites[identity]
 
     def link(self, cause: Slice, effect: Slice) -> None:
         if not cause.flow:
@@ -91,6 +85,11 @@ class Sites:
         if program not in self._programs:
             self._programs[program] = hlo.describe_module(self._protos[program], self._allowance)
         return self._programs[program].get(str(stats.get("hlo_op")), {})
+
+
+def _plain_site(name: str, kind: Kind, lane: Lane, attributes: Attributes = ()) -> Site:
+    name, volatile = split_volatile(name)
+    return Site(name, kind, lane, tuple(dict(volatile + attributes).items()))
 
 
 def attributes_of(stats: Stats) -> dict[str, Value]:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from operator import attrgetter
 from statistics import median_low
 
@@ -58,7 +59,7 @@ class _Merger:
         self._offset_ns = periods[0].clock_offset_ns
         self._moved = {id(item): item for period in periods for item in period.moved}
         self._lanes: dict[Thread, Lane] = {}
-        self._renamed: dict[tuple[Site, str, Lane], Site] = {}
+        self._renamed = cache(lambda site, name, on: replace(site, name=clean_text(name), lane=on))
         self._by_thread_id: dict[object, Lane] = {}
         # The period in the middle of which the framework's profiler was stopped.
         self._cut = next((p for p in periods if names.WINDOW_CUT_SHORT in p.attributes), None)
@@ -199,13 +200,10 @@ class _Merger:
         """The window's copy of each range that has one, by the range's `id`."""
         theirs: defaultdict[tuple[Lane | None, str], list[Slice]] = defaultdict(list)
         ours: defaultdict[tuple[Lane | None, str], list[RecordedRange]] = defaultdict(list)
-        plain_names: dict[str, str] = {}
+        split = cache(split_volatile)
         for item in self._all_ranges():
             if item.label.kind == "range":
-                name = item.label.name
-                plain = plain_names.get(name) or plain_names.setdefault(
-                    name, split_volatile(name)[0]
-                )
+                plain = split(item.label.name)[0]
                 ours[self._by_thread_id.get(item.thread.thread_id), plain].append(item)
         known = {lane for lane, _ in ours}
         for work in self._window.slices:
@@ -279,9 +277,7 @@ class _Merger:
         site, lane = copy.site, self._lane(item.thread)
         name = item.label.name or site.name
         if site.name != name or site.lane is not lane:
-            key = (site, name, lane)
-            copy.site = self._renamed.get(key) or replace(site, name=clean_text(name), lane=lane)
-            self._renamed[key] = copy.site
+            copy.site = self._renamed(site, name, lane)
         if self._outlasts_window(item):
             copy.end_ns = max(copy.end_ns, item.end_ns + self._offset_ns)
         copy.detail = _joined(copy.detail, self._builder.detail(item, copy.end_ns, lane))

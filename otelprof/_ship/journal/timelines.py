@@ -1,6 +1,6 @@
 """Turns periods into the timeline model."""
 
-from functools import partial
+from functools import cache, partial
 
 from otelprof._core import attributes as names
 from otelprof._core.model import Attributes, Detail, Lane, Mark, Site, Slice, Step, Timeline, Value
@@ -64,40 +64,34 @@ def _losses(period: Period) -> dict[str, Value]:
     return {name: count for name, count in counts if count}
 
 
+def _lane_of(thread: Thread) -> Lane:
+    known = (
+        (names.THREAD_ID, thread.thread_id),
+        (names.THREAD_NAME, _masked(thread.thread_name)),
+        (names.TASK, _masked(thread.task or "")),
+    )
+    return Lane(attributes=tuple((name, value) for name, value in known if value))
+
+
+def _site_of(label: Label, lane: Lane) -> Site:
+    phase = ((names.PHASE, label.phase),) if label.phase else ()
+    return Site(_masked(label.name) or "(unnamed)", label.kind, lane, phase)
+
+
 class TimelineBuilder:
     """Keeps its lanes and sites from step to step, because the encoder's caches go by them."""
 
     def __init__(self) -> None:
-        self._lanes: dict[Thread, Lane] = {}
-        self._sites: dict[tuple[Label, Lane], Site] = {}
-
-    def lane(self, thread: Thread) -> Lane:
-        lane = self._lanes.get(thread)
-        if lane is None:
-            known = (
-                (names.THREAD_ID, thread.thread_id),
-                (names.THREAD_NAME, _masked(thread.thread_name)),
-                (names.TASK, _masked(thread.task or "")),
-            )
-            attributes = tuple((name, value) for name, value in known if value)
-            lane = self._lanes[thread] = Lane(attributes=attributes)
-        return lane
+        self.lane, self._site = cache(_lane_of), cache(_site_of)
 
     def trim(self) -> None:
         """Empty full caches. Call it between timelines: within one, a thread must keep its lane."""
-        if len(self._lanes) + len(self._sites) > _MAX_CACHED:
-            self._lanes.clear()
-            self._sites.clear()
+        if self.lane.cache_info().currsize + self._site.cache_info().currsize > _MAX_CACHED:
+            self.lane.cache_clear()
+            self._site.cache_clear()
 
     def slice(self, item: RecordedRange, offset_ns: int, lane: Lane) -> Slice:
-        label = item.label
-        site = self._sites.get((label, lane))
-        if site is None:
-            phase = ((names.PHASE, label.phase),) if label.phase else ()
-            site = self._sites[label, lane] = Site(
-                _masked(label.name) or "(unnamed)", label.kind, lane, phase
-            )
-        end_ns = item.end_ns + offset_ns
+        site, end_ns = self._site(item.label, lane), item.end_ns + offset_ns
         return Slice(site, item.start_ns + offset_ns, end_ns, 0, 0, self.detail(item, end_ns, lane))
 
     def detail(self, item: RecordedRange, end_ns: int, lane: Lane) -> Detail | None:
