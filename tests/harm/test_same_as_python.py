@@ -1,0 +1,54 @@
+"""Each program gives under `otelprof run` the output, warnings and exit code that it gives alone.
+
+The programs do something awkward in each step round the default window: before it, in its warm-up,
+in its steps and after it. In a second run, a window ends and the next begins at every step.
+"""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.backends import eventually
+from tests.support.jobs import spools
+
+FOLDER = Path(__file__).parent / "programs"
+PROGRAMS = sorted(path.stem for path in FOLDER.glob("*.py") if path.stem != "tiny")
+SCHEDULES = {"default": (), "always": ("--wait", 0, "--warmup", 0, "--active", 1)}
+EXIT_CODES = {
+    "ctrl_c_in_a_window": -2,
+    "exception_in_a_window": 1,
+    "hard_exit_in_a_window": 5,
+    "sigterm_in_a_window": 143,
+}
+# Kineto's lines hold the time and the process's id.
+_KINETO_PREFIX = re.compile(r"^(\w+):[\d-]+ [\d:]+ \d+:\d+ ", re.MULTILINE)
+
+
+def outcome(job):
+    errors = [line for line in job.err.splitlines() if "otelprof: " not in line]
+    return job.out, _KINETO_PREFIX.sub(r"\1 ", "\n".join(errors))
+
+
+def test_there_are_many_programs():
+    assert len(PROGRAMS) >= 40
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program(jobs, shipped, receiver, name):
+    script, as_users_have_it = FOLDER / f"{name}.py", {"_OTELPROF_STRICT": 0}
+    plain = jobs.command(sys.executable, script)
+    ours = {
+        schedule: jobs.otelprof("run", *flags, script, run_id=schedule, **as_users_have_it)
+        for schedule, flags in SCHEDULES.items()
+    }
+    code = EXIT_CODES.get(name, 0)
+    assert plain.finish(code).out
+    for schedule, job in ours.items():
+        assert outcome(job.finish(code)) == outcome(plain), schedule
+        assert [line for line in job.warnings if "failed" in line] == []
+    # Doing nothing would pass too, so there must have been windows.
+    eventually(lambda: not spools())
+    operators = [span for span in receiver.spans() if span.attributes["otelprof.kind"] == "op"]
+    assert any(span.resource["otelprof.run.id"] == "always" for span in operators)
