@@ -1,10 +1,13 @@
 """Writes the pages of docs/ that are generated from the code: `make docs`."""
 
+import importlib
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
 from otelprof._core import attributes
 from otelprof._core.settings import DEFINITIONS
+from otelprof._hooks import inventory
 from otelprof._metrics import definitions
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -83,9 +86,34 @@ def _settings_page() -> str:
     )
 
 
+def _hook_page() -> str:
+    for framework in inventory.FRAMEWORKS:
+        importlib.import_module(framework)
+    targets: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
+    for library, hooks in inventory.hooks_by_library().items():
+        for hook in hooks:
+            when = ", or ".join(lifetime.description for lifetime in hook.lifetimes)
+            targets[library, hook.purpose, when].append(hook.target)
+    rows = [
+        (library, purpose, when, "<br>".join(map(_code, names)))
+        for (library, purpose, when), names in targets.items()
+    ]
+    opening = (
+        "These are all the places at which otelprof attaches to another library in your job. A\n"
+        "hook waits until the job imports its module. If its target is missing, the hook is\n"
+        "skipped with one warning, and `otelprof doctor` checks them all beforehand.\n\n"
+        "Two things are also set on the job's own objects. Once anything is compiled, the forward\n"
+        "hook moves from `Module` to the modules that the job calls outermost. And a thread other\n"
+        "than the main one has Python's profiling hook while it is in a window."
+    )
+    head = ("Library", "The hook", "In place while", "Targets")
+    return _page("Hooks", "_hooks/*/inventory.py", opening, [head, *rows])
+
+
 def pages() -> dict[Path, str]:
     return {
         DOCS / "attributes.md": _attribute_page(),
+        DOCS / "hooks.md": _hook_page(),
         DOCS / "metrics.md": _metric_page(),
         DOCS / "settings.md": _settings_page(),
     }

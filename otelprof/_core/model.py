@@ -142,3 +142,8 @@ class Timeline(Struct):
                 times.append(min(map(attrgetter("start_ns"), items)))
                 times.append(max(map(attrgetter("end_ns"), items)))
         return (min(times), max(times)) if times else None
+
+
+# The name under which a JAX job marks its steps in an XPlane, for the reader to find.
+XPLANE_STEP_MARKER = "otelprof step"
+MEMORY_PROFILE_EVENT = "device_memory_profile"

@@ -155,7 +155,7 @@ class Settings:
         20, _limit, "With no schedule, the framework's profiler stops after this many steps."
     )
     max_window_bytes: int = _setting(
-        1 << 29,
+        400_000_000,
         _whole(0),
         "A window ends early once it would add about this much to the job's memory. "
         "0 for no limit.",

@@ -5,7 +5,7 @@ from types import TracebackType
 from typing_extensions import Self, Unpack
 
 from otelprof._core.settings import Options
-from otelprof._hooks import surroundings
+from otelprof._hooks.inventory import SessionHooks
 from otelprof._record.compiling import outside_graph
 from otelprof._record.current import current
 from otelprof._record.schedule import ProfilerAction, Schedule
@@ -19,7 +19,7 @@ class profile:
     """
 
     def __init__(self, *, schedule: Schedule | None = None, **settings: Unpack[Options]) -> None:
-        self._session = Session(schedule, settings, surroundings)
+        self._session = Session(schedule, settings, SessionHooks())
 
     @property
     def step_num(self) -> int:

@@ -1,7 +1,4 @@
-"""JAX's device-memory profile, which is a pprof snapshot of live buffers.
-
-The job itself calls this, so it must not load the protobuf library.
-"""
+"""JAX's device-memory profile, which is a pprof snapshot of live buffers."""
 
 import gzip
 from collections import Counter
@@ -11,7 +8,7 @@ from pathlib import Path
 
 from otelprof._core import attributes as names
 from otelprof._core.errors import InputError
-from otelprof._core.model import Attributes, Lane, Mark, Timeline
+from otelprof._core.model import MEMORY_PROFILE_EVENT, Attributes, Lane, Mark, Timeline
 from otelprof._read.anchor import EARLIEST_WALL_NS, anchor
 from otelprof._read.limits import VALUES, PastLimit
 from otelprof._read.protos_wire import (
@@ -25,7 +22,6 @@ from otelprof._read.protos_wire import (
 )
 from otelprof._read.source import read_whole
 
-EVENT = "device_memory_profile"
 MAX_BYTES = 1 << 26
 _MOST_SITES = 10
 _MOST_BYTES = (1 << 63) - 1
@@ -88,7 +84,9 @@ def read_pprof(path: Path) -> list[Timeline]:
     if profile.damaged:
         problems.append("it is damaged or cut short, so only its sound parts were read")
     time_ns = integer(profile.fields, _TIME_NS)
-    timeline = Timeline(marks=[Mark(EVENT, time_ns, Lane(), attributes)], problems=problems)
+    timeline = Timeline(
+        marks=[Mark(MEMORY_PROFILE_EVENT, time_ns, Lane(), attributes)], problems=problems
+    )
     if time_ns < EARLIEST_WALL_NS:
         anchor([timeline], path)
     return [timeline]

@@ -4,31 +4,25 @@ from collections.abc import Callable, Sized
 from time import monotonic_ns
 from typing import TypeVar
 
-from otelprof._core.guard import pass_on_if_signalled
 from otelprof._core.model import Attributes, Kind
 from otelprof._record.current import current
 from otelprof._record.ranges import Range
 from otelprof._record.tables import Lane, lane_number
 from otelprof._record.values import text
 from otelprof._spool.records import (
-    TIME_SHIFT,
     Annotated,
     Event,
     Interval,
     Label,
     Memory,
-    encode_note,
 )
+from otelprof._spool.writer import EncodedNote, encode_note
 
 _Callback = TypeVar("_Callback")
 
-step_callbacks: list[tuple[Callable[[], None], Sized | None]] = []
-break_callbacks: list[Callable[[], None]] = []
-stop_callbacks: list[Callable[[float], None]] = []
-
 
 def phase_range(phase: str, name: str | None = None) -> Range:
-    """A range that counts towards one of `_attributes.PHASES`. Make it once and keep it."""
+    """A range that counts towards one of `attributes.PHASES`. Make it once and keep it."""
     kind: Kind = "gc" if phase == "gc" else "compile" if phase == "compile" else "other"
     return Range(name or f"phase: {phase}", kind, phase, passed=False)
 
@@ -69,22 +63,9 @@ def annotate_step(attributes: Attributes, add: bool = False) -> None:
         journal.note(Annotated(attributes, add))
 
 
-def step_annotator(attributes: Attributes) -> Callable[[], None]:
-    """`annotate_step` with `add`, encoded once for the many calls that have the same to say."""
-    record = encode_note(Annotated(attributes, add=True), 0)
-    # As one integer, so that it takes the same code as a phase's record, which is in the cache.
-    untimed, size = int.from_bytes(record, "little"), len(record)
-
-    def annotate() -> None:
-        if journal := current.journal:
-            timed = (monotonic_ns() << TIME_SHIFT | untimed).to_bytes(size, "little")
-            try:
-                journal.write(timed)
-            except ValueError as full:
-                pass_on_if_signalled(full)
-                journal.overflow(timed, 0)
-
-    return annotate
+def encode_counts(attributes: Attributes) -> EncodedNote:
+    """For `Journal.repeat`: what `annotate_step` with `add` would write."""
+    return encode_note(Annotated(attributes, add=True))
 
 
 def record_memory(device: str, allocated: int, reserved: int, peak: int) -> None:
@@ -102,14 +83,19 @@ def before_step_ends(callback: Callable[[], None], work: Sized | None = None) ->
 
     While `work` is empty, idle steps leave the call out, but for one every few seconds.
     """
-    return _register(step_callbacks, (callback, work))
+    return _register(current.step_callbacks, (callback, work))
 
 
 def after_a_break(callback: Callable[[], None]) -> Callable[[], None]:
     """Call back when a step begins that does not follow straight on another. Returns the undo."""
-    return _register(break_callbacks, callback)
+    return _register(current.break_callbacks, callback)
 
 
 def before_stop(callback: Callable[[float], None]) -> Callable[[], None]:
     """Call back before a profiler stops, with the seconds it may take. Returns the undo."""
-    return _register(stop_callbacks, callback)
+    return _register(current.stop_callbacks, callback)
+
+
+def before_fork(callback: Callable[[], None]) -> Callable[[], None]:
+    """Call back in the parent before each fork. Returns the undo."""
+    return _register(current.fork_callbacks, callback)

@@ -1,65 +1,114 @@
-"""What is recording in this process right now."""
+"""The state that belongs to the whole process, and its reset in a forked child."""
 
 import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Callable, Sized
+from typing import Protocol
 
+from otelprof._core.settings import Settings
+from otelprof._record import profiled_thread
+from otelprof._record.bridge import Bridge
 from otelprof._record.compiling import quickest_compiling
+from otelprof._record.framework import OpenWindow
+from otelprof._record.membership import Membership
 from otelprof._record.tasks import quickest_running_loop
-from otelprof._spool import writer as journals
+from otelprof._spool import locks, writer
 from otelprof._spool.writer import Journal
 
-if TYPE_CHECKING:
-    from otelprof._record.bridge import Bridge
-    from otelprof._record.session import Session
+
+class RunningSession(Protocol):
+    """What ranges and hooks may ask of the session that is recording."""
+
+    running: bool
+    settings: Settings
+
+    @property
+    def step_num(self) -> int: ...
+    @property
+    def lap(self) -> int: ...
+    @property
+    def numbers_own_steps(self) -> bool: ...
+    @property
+    def window(self) -> OpenWindow: ...
+    def begin_step(self, number: int, opener: object) -> bool: ...
+    def end_step(self, error: BaseException | None = None) -> None: ...
 
 
 class Current:
     __slots__ = (
+        "break_callbacks",
         "bridge",
         "compiling",
+        "fork_callbacks",
+        "forks",
         "journal",
+        "journals",
+        "membership",
         "running_loop",
         "session",
         "shadowed",
+        "step_callbacks",
         "stepping_thread",
+        "stop_callbacks",
         "timed_devices",
     )
 
     def __init__(self) -> None:
+        # How many forks lie behind this process. What was made at a lower count is the parent's.
+        self.forks = 0
+        # Hooks add these through `annotations.py`. A child keeps them, as it keeps the hooks.
+        self.step_callbacks: list[tuple[Callable[[], None], Sized | None]] = []
+        self.break_callbacks: list[Callable[[], None]] = []
+        self.stop_callbacks: list[Callable[[float], None]] = []
+        self.fork_callbacks: list[Callable[[], None]] = []
         # Those in use while steps are timed on a device's clock.
         self.timed_devices: list[int] = []
-        self.clear()
+        self._clear()
 
-    def clear(self) -> None:
-        self.timed_devices.clear()
+    def _clear(self) -> None:
+        # Where ranges go.
         self.journal: Journal | None = None
-        self.session: Session | None = None
+        self.session: RunningSession | None = None
+        self.shadowed: list[tuple[Journal, RunningSession | None, int]] = []
+        # Every open journal. Each needs the numbers of labels and lanes, even while shadowed.
+        self.journals: list[Journal] = []
         # The thread that began the session's current period.
         self.stepping_thread = 0
-        self.compiling: Callable[[], bool] = quickest_compiling()
-        self.running_loop: Callable[[], object] = quickest_running_loop()
         # Set while a framework's profiler records.
         self.bridge: Bridge | None = None
-        # Profilers nest: the newest takes the ranges, and hands them back when it stops.
-        self.shadowed: list[tuple[Journal, Session | None, int]] = []
+        self.timed_devices.clear()
+        self.compiling: Callable[[], bool] = quickest_compiling()
+        self.running_loop: Callable[[], object] = quickest_running_loop()
+        # The nonce is not from `random`, which ranks seed alike.
+        self.membership = Membership(os.urandom(6).hex(), time.time())
 
-    def push(self, journal: Journal, session: "Session | None") -> None:
+    def push(self, journal: Journal, session: RunningSession | None) -> None:
+        """Profilers nest: the newest takes the ranges, and hands them back when it stops."""
         self.compiling, self.running_loop = quickest_compiling(), quickest_running_loop()
-        with journals.lock:
+        with writer.lock:
             if self.journal is not None:
                 self.shadowed.append((self.journal, self.session, self.stepping_thread))
             self.journal, self.session = journal, session
 
     def pop(self, journal: Journal) -> None:
-        with journals.lock:
+        with writer.lock:
             self.shadowed = [entry for entry in self.shadowed if entry[0] is not journal]
             if self.journal is journal:
                 before = self.shadowed.pop() if self.shadowed else (None, None, 0)
                 self.journal, self.session, self.stepping_thread = before
 
+    def before_fork(self) -> None:
+        for callback in self.fork_callbacks:
+            callback()
+
+    def after_fork(self) -> None:
+        """A child shares the journal's mapping but not the place in it, so it must never write."""
+        self.forks += 1
+        writer.lock._at_fork_reinit()  # type: ignore[attr-defined]
+        self._clear()
+        locks.release_inherited()
+        profiled_thread.forget_inherited()
+
 
 current = Current()
-
-# A forked child shares the mapping but not the position in it, so it must never write.
-os.register_at_fork(after_in_child=current.clear)
+os.register_at_fork(before=current.before_fork, after_in_child=current.after_fork)

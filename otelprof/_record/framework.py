@@ -2,7 +2,19 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
+
+
+class OpenWindow(Protocol):
+    """What a framework or a hook may ask of the session's windows."""
+
+    # The job's own trace is recording, and the session ships it as a window.
+    has_guest: bool
+
+    def give_way(self) -> None: ...
+    def cut_short(self, why: str, advice: str = "") -> None: ...
+    def before_backward(self) -> None: ...
+    def after_backward(self) -> None: ...
 
 
 class Framework:
@@ -20,7 +32,7 @@ class Framework:
         """Why tracing kernels would harm this job."""
         return None
 
-    def prepare(self, kernels: bool) -> bool:
+    def prepare(self, window: OpenWindow, kernels: bool) -> bool:
         """False if it has nothing to record without `kernels`."""
         return True
 
@@ -40,10 +52,10 @@ class Framework:
         """Give the window up, in any state and on any thread. Its own thread calls the result."""
         return lambda: None
 
-    def forget(self) -> None:
+    def forget(self, on_its_thread: bool) -> None:
         """Stop recording in a forked child, which must not touch the profiler's locks."""
 
-    def hand_to_user(self) -> None:
+    def hand_to_user(self, step_num: int) -> None:
         """Run the user's own handler for a stopped window. Its exceptions reach the user."""
 
     def save(self, path: Path) -> None:

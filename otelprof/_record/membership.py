@@ -1,6 +1,5 @@
 """Works out a process's identity, agreeing with its peers where a process group exists."""
 
-import os
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -39,77 +38,69 @@ class _Agreement(Struct):
     made_at: float
 
 
-class _Process:
-    def __init__(self) -> None:
-        self.reset()
+class Membership(Struct):
+    """What this process has learnt of its place in the job."""
 
-    def reset(self) -> None:
-        # Not from `random`, which ranks seed alike.
-        self.nonce = os.urandom(6).hex()
-        self.started_at = time.time()
-        self.asked = False
-        self.agreement: _Agreement | None = None
-        self.place: tuple[int, int] | None = None
+    nonce: str
+    started_at: float
+    agreement: _Agreement | None = None
+    # The rank and the world's size, once the group has been asked.
+    place: tuple[int, int] | None = None
 
 
-_process = _Process()
-os.register_at_fork(after_in_child=_process.reset)
-
-
-def _agree(group: Group, launch: Launch) -> _Agreement:
+def _agree(process: Membership, group: Group, launch: Launch) -> _Agreement:
     def propose(expected: str, run_id: str, attempt: int) -> tuple[str, _Agreement]:
-        mine = _Agreement(_process.nonce, launch.run_id or run_id, attempt, time.time())
+        mine = _Agreement(process.nonce, launch.run_id or run_id, attempt, time.time())
         stored = group.compare_set(_KEY, expected, msgspec.json.encode(mine).decode())
         return stored, msgspec.json.decode(stored, type=_Agreement)
 
-    stored, agreed = propose("", _process.nonce, launch.attempt)
+    stored, agreed = propose("", process.nonce, launch.attempt)
     if group.increment is None:
         return agreed
     # torchrun keeps its store over a restart, and counts restarts by node. So the stored value is
     # an earlier attempt's if this rank has used it before, or if it predates a restart seen here.
     used = group.increment(f"{_KEY}/{agreed.nonce}/{group.rank}") > 1
-    if used or (launch.attempt > agreed.attempt and agreed.made_at < _process.started_at):
+    if used or (launch.attempt > agreed.attempt and agreed.made_at < process.started_at):
         _, agreed = propose(stored, agreed.run_id, max(launch.attempt, agreed.attempt + 1))
         group.increment(f"{_KEY}/{agreed.nonce}/{group.rank}")
     return agreed
 
 
-def _join(group: Group, launch: Launch) -> None:
+def _join(process: Membership, group: Group, launch: Launch) -> None:
     """Ask the store once in this process's life, on a thread, because it may never answer."""
     answers: list[_Agreement] = []
 
     def ask() -> None:
         try:
-            answers.append(_agree(group, launch))
+            answers.append(_agree(process, group, launch))
         except Exception as error:
             warn_once("store", f"the process group's store failed: {error}")
 
-    _process.asked = True
-    _process.place = (group.rank, group.world_size)
+    process.place = (group.rank, group.world_size)
     if group.world_size > 1:
         call_within(_AGREE_TIMEOUT_S, ask)
-        _process.agreement = answers[0] if answers else None
+        process.agreement = answers[0] if answers else None
 
 
-def identify(settings: Settings, group: Group | None) -> Identified:
+def identify(process: Membership, settings: Settings, group: Group | None) -> Identified:
     launch = detect_launch()
-    if group is not None and not _process.asked:
-        _join(group, launch)
+    if group is not None and process.place is None:
+        _join(process, group, launch)
     # A group of one inside a larger launch says nothing about the launch.
-    if _process.place and (_process.place[1] > 1 or launch.source is None):
-        rank, world_size = _process.place
+    if process.place and (process.place[1] > 1 or launch.source is None):
+        rank, world_size = process.place
         local_rank = launch.local_rank if rank == launch.rank else None
         launch = launch._replace(
             source="group", rank=rank, world_size=world_size, local_rank=local_rank
         )
-    if agreed := _process.agreement:
+    if agreed := process.agreement:
         launch = launch._replace(run_id=agreed.run_id, attempt=agreed.attempt, nonce=agreed.nonce)
     named = settings.run_id or launch.run_id
     alone = launch.source is None or launch.world_size == 1
     identity = Identity(
-        run_id=text(named or _process.nonce),
+        run_id=text(named or process.nonce),
         attempt=launch.attempt if settings.run_attempt is None else settings.run_attempt,
-        launch=text(launch.nonce) if named and not alone else _process.nonce,
+        launch=text(launch.nonce) if named and not alone else process.nonce,
         rank=launch.rank,
         local_rank=0 if alone and launch.local_rank is None else launch.local_rank,
         world_size=1 if alone else launch.world_size,

@@ -39,7 +39,7 @@ class Plan:
     def __init__(self, schedule: Schedule | None, settings: Settings, has_framework: bool) -> None:
         self.schedule = schedule
         self._settings = settings
-        self._has_framework = has_framework
+        self.has_framework = has_framework
         self._capture: Capture | None = None
         if schedule is not None:
             as_action(schedule(settings.start_step))
@@ -57,7 +57,7 @@ class Plan:
                 captured, ranks = True, capture.ranks or ranks
         if action is NONE and not always:
             return IDLE
-        profiled = action is not NONE and self._has_framework
+        profiled = action is not NONE and self.has_framework
         if ranks is not None and rank not in ranks:
             return Decision(NONE, always, False, profiled)
         records = action is RECORD or action is RECORD_AND_SAVE
@@ -101,7 +101,7 @@ class Plan:
     def _usual(self, step: int, steps_done: int) -> ProfilerAction:
         if self.schedule is None:
             limit = self._settings.max_window_steps
-            if not self._has_framework:
+            if not self.has_framework:
                 return NONE
             return RECORD if limit is None else action_in_window(steps_done, 0, limit)
         try:

@@ -1,6 +1,5 @@
 """The thread on which a framework's profiler runs. torch's can be stopped on no other."""
 
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -15,14 +14,15 @@ _POLL_EVENTS = 256
 class ProfiledThread:
     """Made on that thread. While `is_due()`, it has the thread call `act`, wherever the job is.
 
-    `act` is told whether the thread is about to end. `in_child` runs in a process that it forks.
+    `act` is told whether the thread is about to end. `in_child` runs in a forked child, and is
+    told whether this is the thread that forked.
     """
 
     def __init__(
         self,
         is_due: Callable[[], bool],
         act: Callable[[bool], None],
-        in_child: Callable[[], None],
+        in_child: Callable[[bool], None],
     ) -> None:
         self.is_due, self.act, self.in_child = is_due, act, in_child
         self._thread: Any = listed_thread()
@@ -79,6 +79,7 @@ class ProfiledThread:
 
 # This also keeps a window's handles alive if its thread never comes back to end them.
 _watched: list[ProfiledThread] = []
+_inherited: list[ProfiledThread] = []
 
 
 def act_if_due() -> None:
@@ -107,16 +108,13 @@ def _interrupt_main_thread() -> None:
     api.Py_AddPendingCall(api.PyObject_IsTrue, ctypes.py_object(_interruption))
 
 
-def _after_fork() -> None:
-    inherited, forking = _watched[:], get_ident()
-    for thread in inherited:
-        if thread._ids[0] == forking:
+def forget_inherited() -> None:
+    """For a forked child."""
+    for thread in _watched[:]:
+        forked_here = thread._ids[0] == get_ident()
+        if forked_here:
             thread.release()
-            thread.in_child()
-    # The others' handles must never be freed here either.
+        thread.in_child(forked_here)
+    # The other threads' handles must never be freed here either.
     _inherited.extend(_watched)
     _watched.clear()
-
-
-_inherited: list[ProfiledThread] = []
-os.register_at_fork(after_in_child=_after_fork)

@@ -6,7 +6,7 @@ from time import monotonic_ns
 from types import TracebackType
 from typing import Any, TypeVar
 
-from otelprof._core.guard import guard, raised_by_signal, warn_once
+from otelprof._core.guard import guard, warn_once
 from otelprof._core.model import Attributes, Kind
 from otelprof._record import tables
 from otelprof._record.compiling import compiling
@@ -15,10 +15,10 @@ from otelprof._record.decorate import decorate
 from otelprof._record.failures import failure_of
 from otelprof._record.tables import lane_number, tasks_with_lanes, thread_lane
 from otelprof._record.values import attributes_of, describe_inputs, text
-from otelprof._spool.records import BEGIN, END, HEAD, TYPE_BITS, Closed, Event, Label, Opened
+from otelprof._spool.records import Closed, Event, Label, Opened
+from otelprof._spool.writer import range_tags
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_pack = HEAD.pack
 _NOTHING: Any = contextlib.nullcontext()
 
 
@@ -36,22 +36,23 @@ class Range:
         label = Label(self._name, kind, phase)
         number = tables.number_of(label)
         self._label = number or label
-        self.begin_tag = number << TYPE_BITS | BEGIN if number else 0
-        self.end_tag = number << TYPE_BITS | END if number else 0
+        self.begin_tag, self.end_tag = range_tags(number) if number else (0, 0)
 
     def __enter__(self) -> None:
         # A function that is held in a slot is quicker to call from a local than as a method.
         journal, is_compiling = current.journal, current.compiling
         if journal is None or is_compiling():
             return
-        write, running_loop = journal.write, current.running_loop
-        if current.bridge is None and self.begin_tag and running_loop() is None:
-            try:
-                write(_pack(self.begin_tag, thread_lane.number, monotonic_ns()))
-                return
-            except BaseException as error:
-                self._pass_on_unless_full(error)
-        self.begin()
+        running_loop = current.running_loop
+        try:
+            if current.bridge is None and self.begin_tag and running_loop() is None:
+                journal.edge(self.begin_tag, thread_lane.number)
+            else:
+                self.begin()
+        except BaseException as error:
+            # After a signal's exception nobody else will end this range. A second end is ignored.
+            self.end(error=error)
+            raise
 
     def __exit__(
         self,
@@ -62,7 +63,6 @@ class Range:
         journal, is_compiling = current.journal, current.compiling
         if journal is None or is_compiling():
             return
-        write = journal.write
         # A task has had its lane since `__enter__`, which spares most jobs a look for the loop.
         if (
             kind is None
@@ -71,17 +71,12 @@ class Range:
             and not (tasks_with_lanes and current.running_loop())
         ):
             try:
-                write(_pack(self.end_tag, thread_lane.number, monotonic_ns()))
-                return
-            except BaseException as trouble:
-                self._pass_on_unless_full(trouble)
-        self.end(error=error)
-
-    def _pass_on_unless_full(self, error: BaseException) -> None:
-        """After a signal's exception, nobody else will end this range. A second end is ignored."""
-        if type(error) is not ValueError or raised_by_signal(error):
+                journal.edge(self.end_tag, thread_lane.number)
+            except BaseException as interrupt:
+                self.end(error=interrupt)
+                raise
+        else:
             self.end(error=error)
-            raise error
 
     def __call__(self, function: _Function) -> _Function:
         return decorate(function, self)

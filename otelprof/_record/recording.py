@@ -7,22 +7,21 @@ import sys
 import threading
 import time
 import traceback
-import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from otelprof._core.destination import Destination
+from otelprof._core.destination import Destination, resolve_destination
 from otelprof._core.guard import guard, ignoring, pass_on_if_signalled, warn, warn_once
 from otelprof._core.limits import read_limits
-from otelprof._core.settings import Settings
+from otelprof._core.settings import Settings, sdk_disabled
 from otelprof._core.threads import get_ident, new_lock, start_hidden
-from otelprof._record import exit_summary, gc_hook, tables
+from otelprof._record import exit_summary, gc_pauses, tables
 from otelprof._record.context import process_memory, process_resource, surrounding_spans
+from otelprof._record.current import current
 from otelprof._record.membership import Group, identify
 from otelprof._record.shipper_process import ShipperProcess
 from otelprof._record.values import text
-from otelprof._spool import folder, locks
-from otelprof._spool import writer as journals
+from otelprof._spool import folder, locks, writer
 from otelprof._spool.documents import (
     Capture,
     Manifest,
@@ -45,15 +44,6 @@ _ROUNDS_PER_CHECK_UP = 10
 _ROUNDS_PER_TOUCH = 7200
 
 _profilers = itertools.count()
-_recordings: "weakref.WeakSet[Recording]" = weakref.WeakSet()
-
-
-def _mark_inherited() -> None:
-    for recording in _recordings:
-        recording.inherited = True
-
-
-os.register_at_fork(after_in_child=_mark_inherited)
 
 
 def _python_stacks(stepping_thread: int) -> str:
@@ -71,6 +61,22 @@ def _python_stacks(stepping_thread: int) -> str:
     return text("\n".join(stacks), 64 << 10)
 
 
+def open_recording(
+    settings: Settings, find_group: Callable[[], Group | None]
+) -> "Recording | None":
+    """A recording, or `None` where OpenTelemetry is turned off or there is no room for one."""
+    if not sdk_disabled():
+        with guard("starting to record"):
+            try:
+                return Recording(settings, resolve_destination(settings), find_group)
+            except OSError as error:
+                pass_on_if_signalled(error)
+                warn(
+                    f"nothing is recorded, as no spool can be made: {error}. Set OTELPROF_SPOOL_DIR"
+                )
+    return None
+
+
 class Recording:
     """Raises OSError if no spool can be made. Nothing raises after that."""
 
@@ -78,11 +84,8 @@ class Recording:
         self, settings: Settings, destination: Destination, find_group: Callable[[], Group | None]
     ) -> None:
         self._settings, self._destination, self._find_group = settings, destination, find_group
-        # This is a forked child's copy, which must leave the spool alone.
-        self.inherited = False
-        _recordings.add(self)
         self._stepping_thread = get_ident()
-        self.identified = identify(settings, find_group())
+        self.identified = identify(current.membership, settings, find_group())
         self.capture: Capture | None = None
         # Gives the period that is running and its start, for a spool that has to be made again.
         self.period: Callable[[], tuple[Began, int]] | None = None
@@ -105,9 +108,9 @@ class Recording:
         self.journal = Journal(
             self.spool, settings.max_spool_bytes, lambda: [tables.everything(), self.identified]
         )
-        with journals.lock:
+        with writer.lock:
             self.journal.restart()
-            tables.listeners.append(self.journal)
+            current.journals.append(self.journal)
         self._shipper = None
         if settings.shipper == "process":
             self._shipper = ShipperProcess(self.spool, settings, destination.exporter == "console")
@@ -120,7 +123,7 @@ class Recording:
 
     def settle_identity(self) -> None:
         """Look again: process groups and some launchers' variables come after the start."""
-        self.identified = identify(self._settings, self._find_group())
+        self.identified = identify(current.membership, self._settings, self._find_group())
         self.journal.note(self.identified)
         if not self.identified.shared:
             warn_once(
@@ -184,10 +187,10 @@ class Recording:
             raise
 
     def _close_journal(self) -> None:
-        with journals.lock:
+        with writer.lock:
             self.journal.close()
-            if self.journal in tables.listeners:
-                tables.listeners.remove(self.journal)
+            if self.journal in current.journals:
+                current.journals.remove(self.journal)
 
     def _tend(self) -> None:
         for rounds in itertools.count():
@@ -201,7 +204,7 @@ class Recording:
                     self._repair()
                     self._answer_requests()
                     self._print_notices()
-                    gc_hook.flush()
+                    gc_pauses.flush()
                     if checks_up and (memory := process_memory()):
                         self.journal.note(memory)
                     if rounds % _ROUNDS_PER_TOUCH == 0:
@@ -211,7 +214,7 @@ class Recording:
         """A quick look, because the job cannot run Python while this thread does."""
         manifest, capture, stacks = self._watched
         return (
-            not (self.journal.trouble or gc_hook.waiting or self._notices.has_new())
+            not (self.journal.trouble or gc_pauses.waiting or self._notices.has_new())
             and os.access(manifest, os.F_OK)
             and not (os.access(capture, os.F_OK) or os.access(stacks, os.F_OK))
             and (self._shipper is None or self._shipper.running)

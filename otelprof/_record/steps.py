@@ -6,8 +6,7 @@ from types import TracebackType
 
 from otelprof._core.guard import warn_once
 from otelprof._record.compiling import compiling
-from otelprof._record.current import current
-from otelprof._record.session import Session
+from otelprof._record.current import RunningSession, current
 from otelprof._record.values import whole_number
 
 _NOTHING = contextlib.nullcontext()
@@ -27,7 +26,7 @@ class _StepRange:
 
     def __init__(self, number: int) -> None:
         self._number = number
-        self._session: Session | None = None
+        self._session: RunningSession | None = None
 
     def __enter__(self) -> None:
         session = current.session

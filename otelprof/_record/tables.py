@@ -1,16 +1,16 @@
 """Numbers for labels and lanes, so that a plain range is two small records."""
 
 import itertools
-import os
 import threading
 import weakref
 from typing import Any
 
 from otelprof._core.threads import get_ident, listed_thread
+from otelprof._record.current import current
 from otelprof._record.tasks import running_task
 from otelprof._record.values import text
 from otelprof._spool.records import Defined, Label, Thread
-from otelprof._spool.writer import Journal, lock
+from otelprof._spool.writer import lock
 
 # Names can hold counters. Past this room, a label travels with each of its records.
 _LABEL_ROOM_BYTES = 96 << 10
@@ -27,17 +27,13 @@ _task_lanes: "weakref.WeakKeyDictionary[Any, Lane]" = weakref.WeakKeyDictionary(
 # Empty while no asyncio task has a lane, and quicker to ask than the event loop.
 tasks_with_lanes: dict[object, object] = _task_lanes.data  # type: ignore[attr-defined]
 
-# Where definitions go: every open journal, since a shadowed one will need them later.
-listeners: list[Journal] = []
-os.register_at_fork(after_in_child=listeners.clear)
-
 
 def everything() -> Defined:
     return Defined(_labels.copy(), list(_threads.values())[:_LANES_LISTED], complete=True)
 
 
 def _announce(defined: Defined) -> None:
-    for journal in listeners:
+    for journal in current.journals:
         journal.note(defined)
 
 

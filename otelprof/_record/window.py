@@ -1,6 +1,7 @@
 """Takes a framework's profiler through the schedule's transitions, and keeps it within bounds."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from otelprof._core import attributes as names
@@ -12,6 +13,7 @@ from otelprof._record.framework import Framework
 from otelprof._record.profiled_thread import ProfiledThread
 from otelprof._record.recording import Recording
 from otelprof._record.schedule import NONE, TRANSITIONS, Move, ProfilerAction
+from otelprof._record.step_state import StepState
 from otelprof._record.values import text
 from otelprof._spool.records import Annotated, WindowClosed
 
@@ -34,10 +36,12 @@ class Windows:
         framework: Framework | None,
         recording: Recording | None,
         settings: Settings,
+        steps: StepState,
         interrupt: Callable[[Callable[[], None]], object],
     ) -> None:
         self._framework, self._recording, self._settings = framework, recording, settings
-        self._interrupt = interrupt
+        self._steps, self._interrupt = steps, interrupt
+        self.has_guest = False
         self.action = NONE
         # The window that is recording, or 0.
         self.number = 0
@@ -60,6 +64,10 @@ class Windows:
 
     def move_to(self, action: ProfilerAction | None, complain: bool = True) -> bool:
         """Returns whether there was anything to do."""
+        if self.has_guest:
+            if action is None:
+                self.close_guest()
+            return False
         previous, self.action = self.action, action or NONE
         moves = TRANSITIONS[previous, action]
         for move in moves:
@@ -72,6 +80,33 @@ class Windows:
                     "is not saved. End each window with RECORD_AND_SAVE",
                 )
         return bool(moves)
+
+    def open_guest(self, bridge: Bridge | None) -> None:
+        """A guest is a profiler that the job starts and stops itself. Ours waits for it."""
+        self.move_to(None)
+        self.count += 1
+        self.number, self.has_guest = self.count, True
+        self._has_file, self._loss, self._why_no_kernels = False, None, None
+        if bridge is not None:
+            current.bridge = self._bridge = bridge
+
+    def close_guest(
+        self, save: Callable[[Path], None] | None = None, steps_before: int | None = None
+    ) -> None:
+        self.close_bridge()
+        self.has_guest = False
+        if save is None or self._recording is None:
+            self._save()
+        else:
+            number, self.number = self.number, 0
+            self._recording.save_window(number, save, steps_before)
+
+    def close_bridge(self) -> None:
+        if self._bridge is not None:
+            if current.bridge is self._bridge:
+                current.bridge = None
+            self._bridge.close()
+            self._bridge = None
 
     def enter_step(self, number: int) -> None:
         if self._thread is not None and self._framework is not None:
@@ -229,7 +264,7 @@ class Windows:
             self._why_no_kernels = why_not
             if kernels:
                 warn_once("kernels", f"windows have no kernels. {why_not}")
-        self._prepared = framework.prepare(kernels=why_not is None)
+        self._prepared = framework.prepare(self, kernels=why_not is None)
 
     def _start(self) -> None:
         def start(framework: Framework) -> None:
@@ -244,14 +279,11 @@ class Windows:
 
     def _stop(self) -> None:
         def stop(framework: Framework) -> None:
-            if current.bridge is self._bridge:
-                current.bridge = None
-            if self._bridge is not None:
-                self._bridge.close()
+            self.close_bridge()
             framework.stop()
             if self._thread is not None:
                 self._thread.release()
-            self._prepared, self._thread, self._bridge, self._has_file = False, None, None, True
+            self._prepared, self._thread, self._has_file = False, None, True
 
         self.leave_step()
         if self._thread is not None:
@@ -261,7 +293,7 @@ class Windows:
         """The user goes first, so that a full spool can never cost them their own file."""
         if self._framework is not None and self._has_file and self.for_user:
             try:
-                self._framework.hand_to_user()
+                self._framework.hand_to_user(self._steps.number)
             except BaseException as error:
                 self.user_error = error
 

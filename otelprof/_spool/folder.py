@@ -1,6 +1,5 @@
 """Where spools live, who may touch them, and how their files are opened."""
 
-import contextlib
 import os
 import shutil
 import stat
@@ -10,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from otelprof._core.errors import InputError
+from otelprof._core.guard import ignoring
 from otelprof._core.settings import Settings
 
 MANIFEST = "spool.json"
@@ -79,7 +79,7 @@ def make_spool(path: Path) -> None:
     except PermissionError:
         return
     if parent.st_mode & 0o070:
-        with contextlib.suppress(PermissionError):
+        with ignoring(PermissionError):
             path.chmod(0o700 | (parent.st_mode & 0o070) | stat.S_ISGID)
 
 
@@ -106,7 +106,7 @@ def open_file(path: Path, flags: int = os.O_RDONLY) -> int:
 
 
 def share(file: int | Path, folder: Path) -> None:
-    with contextlib.suppress(PermissionError):
+    with ignoring(PermissionError):
         os.chmod(file, 0o600 | (folder.stat().st_mode & 0o060))
 
 
@@ -138,7 +138,7 @@ def overwrite(path: Path, data: bytes) -> bool:
 
 
 def remove_file(path: Path) -> None:
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         path.unlink()
 
 
@@ -151,7 +151,7 @@ def remove_drafts(path: Path) -> None:
 
 def remove_spool(path: Path) -> None:
     """It is renamed first, so that a kill leaves no half of it. A later shipper finishes that."""
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         path = path.rename(path.absolute().parent / f"{REMOVED_PREFIX}{os.urandom(8).hex()}")
     # Without its manifest, what is left is no spool to anyone who looks meanwhile.
     remove_file(path / MANIFEST)
@@ -161,9 +161,9 @@ def remove_spool(path: Path) -> None:
 def file_sizes(path: Path, prefix: str = "") -> dict[str, int]:
     """The sizes of a spool's files, in order of name. Empty if the spool is gone."""
     sizes = {}
-    with contextlib.suppress(OSError), os.scandir(path) as entries:
+    with ignoring(OSError), os.scandir(path) as entries:
         for entry in entries:
             if entry.name.startswith(prefix):
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     sizes[entry.name] = entry.stat(follow_symlinks=False).st_size
     return dict(sorted(sizes.items()))

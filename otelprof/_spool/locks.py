@@ -66,10 +66,7 @@ def is_held(path: Path) -> bool:
     return False
 
 
-def _release_in_child() -> None:
-    # A forked worker that kept the descriptor would make a dead job look alive.
+def release_inherited() -> None:
+    """For a forked child, which would make a dead job look alive if it kept the descriptors."""
     for lock in list(_held):
         lock.release()
-
-
-os.register_at_fork(after_in_child=_release_in_child)

@@ -12,17 +12,13 @@ Fields are stored by position: add new ones at the end, with a default.
 """
 
 import struct
-import zlib
 
-import msgspec
 from msgspec import Struct
 
 from otelprof._core.identity import Identity
 from otelprof._core.model import Attributes, Kind
 
 HEAD = struct.Struct("<IIQ")
-# The same as one little-endian integer, which is quicker to make when `struct` is out of the cache.
-HEAD_BYTES, WORD_SHIFT, TIME_SHIFT = HEAD.size, 32, 64
 TYPE_BITS = 2
 BEGIN, END, NOTE = 1, 2, 3
 NEXT_STEP = 1 << TYPE_BITS
@@ -99,6 +95,8 @@ class Event(_Note, tag=6):
     step: int | None = None
     # Makes its step remarkable.
     reason: str | None = None
+    # JAX's device-memory profile, from which the shipper makes the attributes.
+    memory_profile: bytes = b""
 
 
 class Began(_Note, tag=7):
@@ -137,6 +135,8 @@ class Annotated(_Note, tag=9):
     add: bool = False
     step: int | None = None
     lap: int | None = None
+    # A window that opened in the middle of the period, and now holds it back.
+    window: int = 0
 
 
 class WindowClosed(_Note, tag=10):
@@ -186,9 +186,3 @@ Note = (
     | Gap
     | Stopped
 )
-
-
-def encode_note(note: Note, time_ns: int) -> bytes:
-    payload = msgspec.msgpack.encode(note)
-    head = HEAD.pack(len(payload) << TYPE_BITS | NOTE, zlib.crc32(payload), time_ns)
-    return head + payload + bytes(-len(payload) % HEAD.size)

@@ -1,27 +1,75 @@
-"""Appends records to memory-mapped segments, which outlive a killed process."""
+"""Appends records to memory-mapped segments, which outlive a killed process.
+
+This is the only module that knows how to turn a record into bytes. The job's signal handlers can
+run after any call in it, and can record or raise, so three rules hold:
+
+- A record is made whole first, and then appended by one call into C, which nothing interrupts.
+- A full segment shows as a ValueError from that call. A handler may raise one too, and that one
+  is passed on.
+- A new segment is in use before it is renamed into place, since a handler's exception can come out
+  of a rename that succeeded.
+"""
 
 import io
 import mmap
 import os
 import time
+import zlib
 from collections.abc import Callable
 from pathlib import Path
+from time import monotonic_ns
+
+import msgspec
 
 from otelprof._core.guard import ignoring, pass_on_if_signalled
 from otelprof._core.threads import new_reentrant_lock
 from otelprof._spool import folder
-from otelprof._spool.records import SEGMENT_BYTES, Gap, Note, encode_note
+from otelprof._spool.records import (
+    BEGIN,
+    END,
+    HEAD,
+    NEXT_STEP,
+    NOTE,
+    SEGMENT_BYTES,
+    TYPE_BITS,
+    Gap,
+    Note,
+)
 
 _RETRY_S = 0.5
-_MAX_NOTE_BYTES = SEGMENT_BYTES // 2
+MAX_NOTE_BYTES = SEGMENT_BYTES // 2
+_pack = HEAD.pack
+
+# A note without its time: the tag, the checksum and the padded payload.
+EncodedNote = tuple[int, int, bytes]
 
 # Reentrant, because a signal handler or the garbage collector may record in the middle of a record.
 lock = new_reentrant_lock()
-os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 # Refuses every record as a full mapping does, with a ValueError from C.
 with io.BytesIO() as _closed:
     _no_room = _closed.write
+
+
+def range_tags(label_number: int) -> tuple[int, int]:
+    """The tags with which a plain range of this label begins and ends."""
+    return label_number << TYPE_BITS | BEGIN, label_number << TYPE_BITS | END
+
+
+def encode_note(note: Note) -> EncodedNote:
+    payload = msgspec.msgpack.encode(note)
+    padded = payload + bytes(-len(payload) % HEAD.size)
+    return len(payload) << TYPE_BITS | NOTE, zlib.crc32(payload), padded
+
+
+def note_record(note: Note, time_ns: int) -> bytes:
+    tag, checksum, payload = encode_note(note)
+    return _pack(tag, checksum, time_ns) + payload
+
+
+def next_step_record(ended_step: int, time_ns: int) -> bytes:
+    """For `Journal.write`, so that the caller can count the step with no call in between."""
+    return _pack(NEXT_STEP, ended_step, time_ns)
 
 
 def _allocate(descriptor: int) -> None:
@@ -72,17 +120,37 @@ class Journal:
         self.trouble: str | None = None
         self.write: Callable[[bytes], object] = _no_room
 
+    def edge(self, tag: int, lane: int) -> None:
+        """Begin or end a plain range now. This is the hot path."""
+        record, write = _pack(tag, lane, monotonic_ns()), self.write
+        try:
+            write(record)
+        except ValueError as error:
+            self._refused(error, record, spans=tag & BEGIN)
+
     def note(self, note: Note, time_ns: int = 0, spans: int = 0) -> None:
         """Append a note. `spans` is how many would be lost with it."""
-        record = encode_note(note, time_ns or time.monotonic_ns())
+        record = note_record(note, time_ns or monotonic_ns())
         try:
             self.write(record)
-        except ValueError as full:
-            pass_on_if_signalled(full)
-            self.overflow(record, spans)
+        except ValueError as error:
+            self._refused(error, record, spans)
 
-    def overflow(self, record: bytes, spans: int) -> None:
-        """Append a record that `write` refused, or count it as lost."""
+    def repeat(self, note: EncodedNote) -> None:
+        """Append a note that was encoded once for many uses."""
+        tag, checksum, payload = note
+        record = _pack(tag, checksum, monotonic_ns()) + payload
+        try:
+            self.write(record)
+        except ValueError as error:
+            self._refused(error, record, 0)
+
+    def _refused(self, error: ValueError, record: bytes, spans: int) -> None:
+        pass_on_if_signalled(error)
+        self._overflow(record, spans)
+
+    def _overflow(self, record: bytes, spans: int) -> None:
+        """Append a record to a new segment, or count it as lost."""
         with lock:
             if self._deferred is not None:
                 self._deferred.append((record, spans))
@@ -125,7 +193,7 @@ class Journal:
             mapping.close()
 
     def _advance(self, record_bytes: int) -> bool:
-        if record_bytes > _MAX_NOTE_BYTES or time.monotonic() < self._retry_at:
+        if record_bytes > MAX_NOTE_BYTES or time.monotonic() < self._retry_at:
             return False
         deferred: list[tuple[bytes, int]] = []
         try:
@@ -144,7 +212,7 @@ class Journal:
         finally:
             self._deferred = None
         for record, spans in deferred:
-            self.overflow(record, spans)
+            self._overflow(record, spans)
         return self._mapping is not None
 
     def _map_segment(self) -> None:
@@ -157,7 +225,7 @@ class Journal:
             _allocate(descriptor)
             mapping = mmap.mmap(descriptor, SEGMENT_BYTES)
             for note in [*self._preamble(), *([self._gap] if self._gap else [])]:
-                mapping.write(encode_note(note, time.monotonic_ns()))
+                mapping.write(note_record(note, monotonic_ns()))
             self._publish(mapping, str(draft), str(path))
         finally:
             os.close(descriptor)
@@ -165,7 +233,6 @@ class Journal:
         folder.remove_file(blocked)
 
     def _publish(self, mapping: mmap.mmap, draft: str, path: str) -> None:
-        # Taken up first, because a signal's exception can come out of a rename that succeeded.
         gap, self._gap = self._gap, None
         self._mapping, self.write = mapping, mapping.write
         self._next_segment += 1

@@ -22,13 +22,13 @@ EXIT_CODES = {
     "hard_exit_in_a_window": 5,
     "sigterm_in_a_window": 143,
 }
-# Kineto's lines hold the time and the process's id.
-_KINETO_PREFIX = re.compile(r"^(\w+):[\d-]+ [\d:]+ \d+:\d+ ", re.MULTILINE)
+# Kineto's and torch's log lines hold the time, the process's id and the compiled frame's number.
+_LOG_PREFIX = re.compile(r"^(\w+:[\d-]+ [\d:]+ \d+:\d+|W\d+ [\d:.]+ \d+ \S+ \[\d+/\d+\]) ", re.M)
 
 
 def outcome(job):
     errors = [line for line in job.err.splitlines() if "otelprof: " not in line]
-    return job.out, _KINETO_PREFIX.sub(r"\1 ", "\n".join(errors))
+    return job.out, _LOG_PREFIX.sub("", "\n".join(errors))
 
 
 def test_there_are_many_programs():

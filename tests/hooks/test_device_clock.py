@@ -23,6 +23,7 @@ class FakeCuda:
 
     def __init__(self, monkeypatch):
         self.now_ms, self.done_ms, self.made, self.capturing = 0, 0, 0, False
+        self.recorded_at_ms = []
         self.alive, cuda = weakref.WeakSet(), self
 
         class Event:
@@ -33,6 +34,7 @@ class FakeCuda:
             def record(self, stream):
                 assert not cuda.capturing
                 self.at_ms = cuda.now_ms
+                cuda.recorded_at_ms.append(cuda.now_ms)
 
             def query(self):
                 assert not cuda.capturing
@@ -207,3 +209,26 @@ def test_steps_wait_for_a_late_device_but_not_through_a_hang(shipped, receiver, 
         eventually(lambda: len(Spans(receiver.spans()).steps()) == 8)
     times = [device_ms(step, "forward") for step in shipped().steps().values()]
     assert times == [10] * 4 + [None] * 4
+
+
+def test_no_event_falls_between_an_asynchronous_launch_and_the_next_kernel(
+    shipped, cuda, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist = torch.distributed
+    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "s")), rank=0, world_size=1)
+    try:
+        with otelprof.profile() as prof:
+            prof.step()
+            for _ in range(3):
+                cuda.forward(1)
+                work = dist.all_reduce(torch.ones(1), async_op=True)
+                launched_at_ms, recorded = cuda.now_ms, len(cuda.recorded_at_ms)
+                cuda.forward(2)
+                assert launched_at_ms not in cuda.recorded_at_ms[recorded:]
+                work.wait()
+                prof.step()
+            cuda.finish()
+    finally:
+        dist.destroy_process_group()
+    assert [step_ms(step) for number, step in shipped().steps().items() if number] == [3, 3, 3]

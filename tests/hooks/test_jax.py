@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -368,3 +370,39 @@ def test_an_annotation_appears_once_whatever_its_name_and_keywords(shipped, name
     (span,) = (span for span in shipped() if span.name.strip() == name.strip())
     assert span.name == name and span.attributes["otelprof.kind"] == "range"
     assert keywords.items() <= span.attributes.items()
+
+
+@pytest.mark.parametrize("outer", [otelprof.profile, ojax.profile])
+@pytest.mark.parametrize("numbered", [True, False])
+def test_a_trace_inside_a_profiler_ships_each_step_once(shipped, tmp_path, outer, numbered):
+    w = update(jnp.ones((64, 64)))
+
+    def steps(numbers):
+        for step in numbers:
+            marker = ojax.StepTraceAnnotation("train", step_num=step) if numbered else nullcontext()
+            with marker, ojax.TraceAnnotation("work"):
+                update(w).block_until_ready()
+            prof.step()
+
+    with outer() as prof:
+        steps(range(2))
+        with ojax.trace(tmp_path):
+            steps(range(2, 4))
+        steps(range(4, 6))
+    spans = shipped()
+    assert [step for step in spans.steps_with("rank 0") if step is not None] == list(range(6))
+    assert spans.steps_with("work") == list(range(6))
+    assert [step_of(span) for span in dots(spans)] == (
+        list(range(6)) if outer is ojax.profile else [2, 3]
+    )
+    assert len(list(tmp_path.glob("plugins/profile/*/*.xplane.pb"))) == 1
+
+
+def test_every_window_is_kept_in_log_dir(shipped, tmp_path):
+    each_step = ojax.schedule(wait=0, warmup=0, active=1, repeat=10)
+    for _ in range(2):
+        with ojax.profile(schedule=each_step, log_dir=tmp_path) as prof:
+            for _ in range(10):
+                prof.step()
+    assert len(list(tmp_path.glob("plugins/profile/*/*.xplane.pb"))) == 20
+    assert [path.name for path in tmp_path.iterdir()] == ["plugins"]

@@ -73,13 +73,14 @@ def test_steps_are_found_with_accumulation_and_two_optimizers(jobs, shipped):
 def test_a_captured_optimizer_steps_when_its_graph_is_replayed(jobs):
     source = """
         import torch
-        from otelprof._hooks.torch.optimizers import StepFinder
+        from otelprof._hooks import inventory, lifetimes, loop
         class Graph:  # In place of a device.
             def capture_begin(self): pass
             def capture_end(self): pass
             def replay(self): print("replay", end=" ")
         torch.cuda.CUDAGraph = Graph
-        StepFinder(lambda: None, lambda: print("step", end=" ")).install()
+        loop.listener.on_optimizer_step = lambda: print("step", end=" ")
+        inventory.hold(Graph, lifetimes.RUN)
         optimizers = [torch.optim.SGD([torch.ones(1)]) for _ in range(2)]
         whole, other = Graph(), Graph()
         for graph, captured in ((whole, optimizers), (other, [])):

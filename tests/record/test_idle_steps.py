@@ -67,7 +67,7 @@ def story(seed):
 def test_short_records_give_the_same_steps_as_full_ones(monkeypatch, seed):
     periods, short = story(seed)
     assert len(periods) >= 400 and short > 0
-    monkeypatch.setattr("otelprof._record.stepping._SHORT_RECORDS_NS", 0)
+    monkeypatch.setattr("otelprof._record.step_state._SHORT_RECORDS_NS", 0)
     assert story(seed) == (periods, 0)
 
 

@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import random
+import sys
 import threading
 import weakref
 
@@ -209,3 +210,20 @@ def test_the_surrounding_span_and_traceparent_become_links(shipped, monkeypatch)
     context = span.get_span_context()
     own = (f"{context.trace_id:032x}", f"{context.span_id:016x}")
     assert shipped().one("step").links == [own, ("a" * 32, "b" * 16)]
+
+
+def test_an_exceptions_cost_is_linear_in_the_ranges_that_it_crosses(shipped):
+    def descend(depth):
+        with otelprof.range("level"):
+            return descend(depth - 1) if depth else 1 / 0
+
+    def calls_at(depth):
+        calls = []
+        sys.setprofile(lambda *_: calls.append(None))
+        with pytest.raises(ZeroDivisionError):
+            descend(depth)
+        sys.setprofile(None)
+        return len(calls)
+
+    with otelprof.profile():
+        assert calls_at(600) < 3.3 * calls_at(200)

@@ -12,6 +12,7 @@ from otelprof._cli.doctor.configuration import (
     describe_settings,
 )
 from otelprof._cli.doctor.delivery import check_delivery
+from otelprof._cli.doctor.hooks import check_hooks
 from otelprof._cli.doctor.line import Fact, Line
 from otelprof._cli.doctor.spool import describe_spool
 from otelprof._cli.options import DELIVERY, given, setting_options
@@ -27,7 +28,7 @@ _COLOURS = {"ok": "green", "note": "blue", "warning": "yellow", "problem": "red"
 @click.command("doctor")
 @setting_options(*DELIVERY, "service_name", "run_id", "spool_dir")
 def command(**options: object) -> int:
-    """Show the settings in effect, check the spool, and send a test span."""
+    """Show the settings in effect, check the spool and the hooks, and send a test span."""
     flags, environ = given(options), os.environ
     with collect_warnings() as ignored:
         settings = resolve_settings(flags)
@@ -44,6 +45,7 @@ def command(**options: object) -> int:
         "Job": describe_launch(settings, flags, environ),
         "Spool": describe_spool(settings, environ),
         "Delivery": check_delivery(settings, traces, metrics, environ),
+        "Hooks": check_hooks(),
     }
     problems = sum(_show(title, lines) for title, lines in sections.items())
     return 1 if problems else 0

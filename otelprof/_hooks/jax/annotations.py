@@ -9,24 +9,17 @@ from typing_extensions import Self
 
 from otelprof._core import attributes as names
 from otelprof._core.guard import guard, ignoring
+from otelprof._hooks import loop
 from otelprof._hooks.jax.windows import enter_range, leave_range
-from otelprof._hooks.patching import Patches
+from otelprof._hooks.patching import Patch
 from otelprof._record.annotations import annotate_step
-from otelprof._record.current import current
+from otelprof._record.current import RunningSession, current
 from otelprof._record.ranges import Range, describe
-from otelprof._record.session import Session
 from otelprof._record.steps import step_number
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _JaxAnnotation = jax.profiler.TraceAnnotation
 _JaxStepAnnotation = jax.profiler.StepTraceAnnotation
-
-# Called as each step annotation is entered, before it looks for a profiler.
-step_listeners: list[Callable[[], None]] = []
-
-
-class TraceSession(Session):
-    """One that lasts as long as a trace of JAX's own."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -44,7 +37,7 @@ class _Entry:
         self.name, self.keywords = name, keywords
         self.event: Any = None
         self._changed = False
-        self._session: Session | None = None
+        self._session: RunningSession | None = None
 
     def add(self, keywords: dict[str, Any]) -> None:
         self.keywords.update(keywords)
@@ -60,8 +53,7 @@ class _Entry:
 
     def begin_step(self) -> None:
         with guard("beginning a step"):
-            for listener in step_listeners:
-                listener()
+            loop.listener.on_jax_step()
         session = current.session
         if session is not None and session.begin_step(self._number(session), self):
             self._session = session
@@ -81,9 +73,9 @@ class _Entry:
             else:
                 _range(self.name).__exit__(kind, error, None)
 
-    def _number(self, session: Session) -> int:
+    def _number(self, session: RunningSession) -> int:
         given = self.keywords.get("step_num")
-        if given is not None and isinstance(session, TraceSession):
+        if given is not None and session.window.has_guest:
             # JAX prints it, even an array, and the steps in its file go by what it prints.
             with ignoring(ValueError):
                 given = int(str(given))
@@ -146,9 +138,8 @@ class StepTraceAnnotation(_JaxStepAnnotation):  # type: ignore[misc,valid-type]
             self.__entry.end(kind, error)
 
 
-def follow_stock_steps(patches: Patches) -> None:
+def follow_stock_steps(make_stock: Any, patch: Patch) -> Any:
     """Let `jax.profiler.StepTraceAnnotation` drive steps too, however it was imported."""
-    make_stock = _JaxStepAnnotation.__init__
 
     def make(self: Any, name: str, **kwargs: Any) -> None:
         if type(self) is _JaxStepAnnotation:
@@ -158,7 +149,7 @@ def follow_stock_steps(patches: Patches) -> None:
         else:
             make_stock(self, name, **kwargs)
 
-    patches.replace(_JaxStepAnnotation, "__init__", make)
+    return make
 
 
 def annotate_function(

@@ -12,7 +12,7 @@ from jax import monitoring
 from otelprof._core import attributes as names
 from otelprof._core.guard import guard
 from otelprof._core.model import Attributes
-from otelprof._hooks.patching import Patches
+from otelprof._hooks.patching import Patch
 from otelprof._record.annotations import annotate_step, phase_range, record_interval
 from otelprof._record.ranges import Range
 from otelprof._record.values import text
@@ -44,42 +44,22 @@ def _function_of(fun_name: object) -> str:
     return (wrapped[1] or wrapped[2]) if wrapped else name
 
 
-class Compiles:
-    """A listener's exception would reach the user's code, so each is guarded."""
-
-    def __init__(self, patches: Patches) -> None:
-        self._patches = patches
+class _Compiles:
+    def __init__(self) -> None:
         self._thread = _PerThread()
 
-    def listen(self) -> None:
-        self._register("scalar", self._began)
-        self._register("event", self._happened)
-        self._register("event_time_span", self._ended)
-
-    def _register(self, kind: str, listener: Callable[..., None]) -> None:
-        def guarded(*args: Any, **kwargs: Any) -> None:
-            if self._patches.active:
-                with guard("recording a compilation"):
-                    listener(*args, **kwargs)
-
-        # Older versions of JAX have only some of these.
-        if register := getattr(monitoring, f"register_{kind}_listener", None):
-            register(guarded)
-            if unregister := getattr(monitoring, f"unregister_{kind}_listener", None):
-                self._patches.on_undo(partial(_remove, unregister, guarded))
-
-    def _began(self, event: str, value: float, fun_name: object = None, **_: object) -> None:
+    def began(self, event: str, value: float, fun_name: object = None, **_: object) -> None:
         """An open range tells a long compilation from a hang."""
         if stage := _STAGES.get(event):
             span = phase_range("compile", f"{stage}: {_function_of(fun_name)}")
             self._thread.open.append(span)
             span.begin()
 
-    def _happened(self, event: str, **_: object) -> None:
+    def happened(self, event: str, **_: object) -> None:
         if event == _CACHE_HIT:
             self._thread.cache_hit = True
 
-    def _ended(
+    def ended(
         self, event: str, start_s: float, end_s: float, fun_name: object = None, **_: object
     ) -> None:
         stage = _STAGES.get(event)
@@ -103,6 +83,28 @@ class Compiles:
         hit, self._thread.cache_hit = self._thread.cache_hit, False
         again: Attributes = () if function in _NAMELESS else ((names.RECOMPILED, before),)
         return (*again, (names.COMPILE_CACHE_HIT, hit))
+
+
+_compiles = _Compiles()
+LISTENERS: dict[str, Callable[..., None]] = {
+    "register_scalar_listener": _compiles.began,
+    "register_event_listener": _compiles.happened,
+    "register_event_time_span_listener": _compiles.ended,
+}
+
+
+def listen(register: Callable[[Any], None], patch: Patch) -> Any:
+    def guarded(*args: Any, **kwargs: Any) -> None:
+        """A listener's exception would reach the user's code."""
+        if patch.active:
+            with guard("recording a compilation"):
+                LISTENERS[patch.name](*args, **kwargs)
+
+    register(guarded)
+    # Older versions of JAX have no way to remove one.
+    if unregister := getattr(monitoring, f"un{patch.name}", None):
+        patch.on_undo(partial(_remove, unregister, guarded))
+    return register
 
 
 def _remove(unregister: Callable[[Any], None], listener: Callable[..., None]) -> None:

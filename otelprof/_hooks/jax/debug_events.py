@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-import otelprof
 from otelprof._core import attributes as names
 from otelprof._core.guard import guard, warn_once
+from otelprof._core.imports import PACKAGE_HOME
 from otelprof._core.model import Attributes
 from otelprof._hooks.jax import backend
 from otelprof._hooks.jax.debug_values import MOST_NAMED, describe_values, is_plain_array, on_host
@@ -21,7 +21,7 @@ from otelprof._record.current import current
 from otelprof._record.steps import step_number
 from otelprof._record.values import text
 
-_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (jax.__file__, otelprof.__file__))
+_LIBRARIES = (os.path.dirname(jax.__file__) + os.sep, os.path.join(PACKAGE_HOME, "otelprof", ""))
 
 
 def calling_frame() -> FrameType:

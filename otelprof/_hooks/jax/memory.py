@@ -4,20 +4,32 @@ import os
 
 import jax
 
-from otelprof._core.guard import guard
-from otelprof._read.pprof import EVENT, memory_profile_attributes
-from otelprof._record.annotations import record_event
+from otelprof._core.guard import guard, warn_once
+from otelprof._core.model import MEMORY_PROFILE_EVENT
 from otelprof._record.current import current
+from otelprof._record.tables import lane_number
+from otelprof._spool.records import Event
+from otelprof._spool.writer import MAX_NOTE_BYTES
 
 _take_profile = jax.profiler.device_memory_profile
+_MAX_BYTES = MAX_NOTE_BYTES - 1024
 
 
 def device_memory_profile(backend: str | None = None) -> bytes:
     """`jax.profiler.device_memory_profile`. Its step ships, with bytes by device and by site."""
     data: bytes = _take_profile(backend)
-    if current.journal is not None:
-        with guard("reading a device-memory profile"):
-            record_event(EVENT, memory_profile_attributes(data), reason="capture")
+    if (journal := current.journal) is not None:
+        with guard("recording a device-memory profile"):
+            event = Event(MEMORY_PROFILE_EVENT, lane_number(), reason="capture")
+            if len(data) <= _MAX_BYTES:
+                event.memory_profile = data
+            else:
+                warn_once(
+                    "memory-profile",
+                    f"a device-memory profile is over {_MAX_BYTES:,} bytes, so its event has no "
+                    "figures. Save it, and give the file to `otelprof send`",
+                )
+            journal.note(event)
     return data
 
 

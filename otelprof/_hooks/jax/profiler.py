@@ -1,7 +1,6 @@
 """`profile`: JAX's profiler, driven by our schedule and shipped by our spool."""
 
 import os
-from types import TracebackType
 from typing import Any
 
 import jax
@@ -9,16 +8,15 @@ from typing_extensions import Unpack
 
 from otelprof._core.errors import UsageError
 from otelprof._core.settings import Options
-from otelprof._hooks import profile as _profile
-from otelprof._hooks import surroundings
-from otelprof._hooks.jax.annotations import follow_stock_steps
+from otelprof._hooks import profile as plain
+from otelprof._hooks.inventory import SessionHooks
 from otelprof._hooks.jax.windows import JaxWindows
-from otelprof._hooks.patching import Patches
+from otelprof._hooks.lifetimes import JAX_PROFILER
 from otelprof._record.schedule import Schedule
 from otelprof._record.session import Session
 
 
-class profile(_profile.profile):
+class profile(plain.profile):
     """Take windows with JAX's profiler on a schedule, and ship each step as a trace.
 
     `step()` or a `StepTraceAnnotation` advances the schedule. With a `log_dir`, each window is also
@@ -41,23 +39,4 @@ class profile(_profile.profile):
                 f"profiler_options={profiler_options!r}: expected a jax.profiler.ProfileOptions"
             )
         windows = JaxWindows(log_dir, profiler_options)
-        self._session = Session(schedule, settings, surroundings, windows)
-        self._patches = Patches()
-
-    def start(self) -> None:
-        if not self._session.running:
-            self._patches = Patches()
-            follow_stock_steps(self._patches)
-        super().start()
-
-    def stop(self) -> None:
-        self.__exit__(None, None, None)
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._patches.undo()
-        self._session.stop(error)
+        self._session = Session(schedule, settings, SessionHooks(JAX_PROFILER), lambda: windows)

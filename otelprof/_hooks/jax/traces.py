@@ -3,8 +3,6 @@
 import contextlib
 import os
 import socket
-import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,14 +11,13 @@ import jax
 from jax._src import profiler as jax_profiler
 
 from otelprof._core.guard import guard, ignoring
-from otelprof._core.settings import Settings
-from otelprof._hooks import surroundings
-from otelprof._hooks.jax.annotations import TraceSession, follow_stock_steps
+from otelprof._hooks import inventory
+from otelprof._hooks.inventory import SessionHooks
 from otelprof._hooks.jax.windows import enter_range, leave_range
-from otelprof._hooks.patching import Patches
+from otelprof._hooks.lifetimes import JAX_PROFILER
+from otelprof._record.bridge import Bridge
 from otelprof._record.current import current
-from otelprof._record.framework import Framework
-from otelprof._record.session import Session, open_recording
+from otelprof._record.session import Session
 
 
 class _Tap:
@@ -52,25 +49,22 @@ class _Tap:
             self.data = (folder / f"{socket.gethostname()}.xplane.pb").read_bytes()
 
 
-class _Trace(Framework):
-    """The `Framework` of one window, which JAX's own functions start and stop."""
-
-    enter = staticmethod(enter_range)
-    leave = staticmethod(leave_range)
+class _Trace:
+    """JAX's own trace, as a guest window of the profiler that is running, or of a new one."""
 
     def __init__(self) -> None:
         self._tap: _Tap | None = None
-        self._patches = Patches()
-        # A profiler that is already running keeps the steps and ranges.
-        self._outer: Settings | None = current.session.settings if current.session else None
-        self._session: Session | None = None
-        if self._outer is None:
-            self._session = TraceSession(None, {"max_window_steps": None}, surroundings, self)
+        running = current.session
+        self._is_ours = not isinstance(running, Session)
+        self._session = (
+            running if isinstance(running, Session) else Session(None, {}, SessionHooks())
+        )
 
     def begin(self) -> None:
-        if self._session is not None:
-            follow_stock_steps(self._patches)
+        inventory.hold(self, JAX_PROFILER)
+        if self._is_ours:
             self._session.start()
+        self._session.open_guest_window(Bridge(enter_range, leave_range))
 
     def tap(self, options: Any) -> None:
         state = jax_profiler._profile_state
@@ -79,22 +73,12 @@ class _Trace(Framework):
             state.profile_session = self._tap = tap
 
     def finish(self, error: BaseException | None) -> None:
-        self._patches.undo()
-        if self._session is not None:
+        inventory.release(self, JAX_PROFILER)
+        self._session.close_guest_window(self._save)
+        if self._is_ours:
             self._session.stop(error)
-        elif self._outer is not None and self._tap is not None:
-            with guard("shipping a JAX trace"):
-                self._ship_apart(self._outer)
 
-    def _ship_apart(self, settings: Settings) -> None:
-        if recording := open_recording(settings, surroundings.find_group):
-            recording.save_window(1, self.save, steps_before=sys.maxsize)
-            recording.finish(time.monotonic() + settings.shutdown_timeout_s)
-
-    def enter_step(self, number: int) -> None:
-        """The user's profile gets no marker of ours."""
-
-    def save(self, path: Path) -> None:
+    def _save(self, path: Path) -> None:
         if self._tap is None or self._tap.data is None:
             raise RuntimeError("JAX's trace was not stopped, or its file was not found")
         path.write_bytes(self._tap.data)

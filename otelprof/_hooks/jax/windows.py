@@ -1,6 +1,8 @@
 """XLA's profiler as the `Framework` of a schedule."""
 
+import itertools
 import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,14 +10,16 @@ from typing import Any
 import jax
 from jax._src.lib import _profiler as xla
 
-from otelprof._core.guard import guard, warn_once
+from otelprof._core.guard import guard, pass_on_if_signalled, warn_once
+from otelprof._core.model import XPLANE_STEP_MARKER
+from otelprof._hooks import inventory
 from otelprof._hooks.jax import backend
 from otelprof._hooks.jax.pending import await_dispatched
-from otelprof._hooks.patching import Patches
-from otelprof._read.xplane.marker import STEP_MARKER
+from otelprof._hooks.lifetimes import FORKED_IN_JAX_WINDOW, JAX_WINDOW
+from otelprof._hooks.patching import Patch
 from otelprof._record.context import resident_bytes
 from otelprof._record.current import current
-from otelprof._record.framework import Framework
+from otelprof._record.framework import Framework, OpenWindow
 from otelprof._record.kernels import other_tool
 from otelprof._record.ranges import describe
 
@@ -35,16 +39,30 @@ def leave_range(handle: Any) -> None:
         handle.__exit__(None, None, None)
 
 
-def _describing_keywords(method: Callable[..., None]) -> Callable[..., None]:
+def describe_keywords(method: Callable[..., None], patch: Patch) -> Callable[..., None]:
     """XLA prints each keyword while it records, which waits for an array or raises if it is gone.
 
     The job's own trace would do that without us. A window of ours must not.
     """
 
     def call(*args: Any, **keywords: Any) -> None:
-        method(*args, **(dict(describe(None, keywords)) if keywords else keywords))
+        if not FORKED_IN_JAX_WINDOW.holders:
+            method(*args, **(dict(describe(None, keywords)) if keywords else keywords))
 
     return call
+
+
+def give_way(make_session: Any, patch: Patch) -> Any:
+    """`start_trace` and profile-guided compilation both come here, however they were imported."""
+
+    def make_after_us(*args: Any, **kwargs: Any) -> Any:
+        with guard("giving way to another profiler"):
+            for windows in list(JAX_WINDOW.holders):
+                if isinstance(windows, JaxWindows):
+                    windows.abandon()
+        return make_session(*args, **kwargs)
+
+    return make_after_us
 
 
 def _options_like(given: Any) -> Any:
@@ -74,13 +92,37 @@ def _finish_dispatched_work() -> None:
             )
 
 
+def _export(session: Any, data: bytes, log_dir: str, step_num: int) -> None:
+    """XLA names a window's folder by the second, and would write over another of that second."""
+    if "://" in log_dir:
+        session.export(data, f"{log_dir.rstrip('/')}/step{step_num}")
+        return
+    runs = Path(log_dir, "plugins", "profile")
+    runs.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=log_dir) as draft:
+        session.export(data, draft)
+        for run in Path(draft, "plugins", "profile").iterdir():
+            # Hosts that write the same step in the same second share a folder, as in JAX.
+            files = list(run.iterdir())
+            folders = (runs / f"{run.name}_step{step_num}_{copy}" for copy in itertools.count())
+            folder = next(one for one in folders if not any((one / f.name).exists() for f in files))
+            folder.mkdir(exist_ok=True)
+            for file in files:
+                file.rename(folder / file.name)
+
+
 class JaxWindows(Framework):
     """Takes windows with a session of its own, since `start_trace` would start the backend."""
 
-    def __init__(self, log_dir: str | os.PathLike[str] | None = None, options: Any = None) -> None:
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str] | None = None,
+        options: Any = None,
+        chosen_by_user: bool = True,
+    ) -> None:
         self._log_dir = None if log_dir is None else os.fspath(log_dir)
         self._options = _options_like(options)
-        self._patches = Patches()
+        self.chosen_by_user = chosen_by_user
         self._session: Any = None
         self._stopped: tuple[Any, bytes] | None = None
         self._began_before_backend = self._kernels = False
@@ -92,7 +134,7 @@ class JaxWindows(Framework):
     def kernel_hazard(self) -> str | None:
         return other_tool()
 
-    def prepare(self, kernels: bool) -> bool:
+    def prepare(self, window: OpenWindow, kernels: bool) -> bool:
         """XLA's profiler has no warm-up of its own, and on a GPU always attaches CUPTI."""
         self._stopped, self._kernels = None, kernels
         return kernels or not self.has_gpu()
@@ -105,20 +147,14 @@ class JaxWindows(Framework):
         self._close()
         return lambda: None
 
-    def forget(self) -> None:
+    def forget(self, on_its_thread: bool) -> None:
         """XLA's recorder cannot be stopped here, but a forked child feeds it only annotations."""
-        for method in ("__init__", "set_metadata", "__exit__"):
-            setattr(_JaxAnnotation, method, lambda *args, **keywords: None)
-        _JaxAnnotation.__enter__ = lambda annotation: annotation
+        inventory.hold(self, FORKED_IN_JAX_WINDOW)
 
     def start(self) -> None:
         self._resident_before = resident_bytes()
         self._open()
-        # `start_trace` and profile-guided compilation both come here, however they were imported.
-        self._patches = Patches()
-        self._patches.replace(xla, "ProfilerSession", self._give_way)
-        for method in ("__init__", "set_metadata"):
-            self._patches.wrap(_JaxAnnotation, method, _describing_keywords)
+        inventory.hold(self, JAX_WINDOW)
 
     def stop(self) -> None:
         try:
@@ -129,12 +165,12 @@ class JaxWindows(Framework):
         if self._stopped is None:
             raise RuntimeError("it gave way to the job's own profiler")
 
-    def hand_to_user(self) -> None:
+    def hand_to_user(self, step_num: int) -> None:
         if self._log_dir is not None and self._stopped is not None:
-            session, data = self._stopped
             try:
-                session.export(data, self._log_dir)
-            except RuntimeError as error:
+                _export(*self._stopped, self._log_dir, step_num)
+            except (RuntimeError, OSError) as error:
+                pass_on_if_signalled(error)
                 warn_once("jax-log-dir", f"a window was not written to {self._log_dir}: {error}")
 
     def save(self, path: Path) -> None:
@@ -150,7 +186,7 @@ class JaxWindows(Framework):
                 earlier, self._session = self._session, None
                 earlier.stop()
                 self._open()
-        return self.enter(STEP_MARKER, _r=1, step_num=number)
+        return self.enter(XPLANE_STEP_MARKER, _r=1, step_num=number)
 
     def enter(self, name: str, **keywords: object) -> Any:
         return None if self._session is None else enter_range(name, **keywords)
@@ -168,10 +204,5 @@ class JaxWindows(Framework):
 
     def _close(self) -> tuple[Any, bytes] | None:
         session, self._session = self._session, None
-        self._patches.undo()
+        inventory.release(self, JAX_WINDOW)
         return None if session is None else (session, session.stop())
-
-    def _give_way(self, *args: Any, **kwargs: Any) -> Any:
-        with guard("giving way to another profiler"):
-            self._close()
-        return _XlaSession(*args, **kwargs)

@@ -4,16 +4,16 @@ import sys
 from typing import Any
 
 from otelprof._hooks.nvtx import stacks, started
-from otelprof._hooks.patching import Patches
+from otelprof._hooks.patching import Patch
 from otelprof._record import ranges
 from otelprof._record.compiling import compiling
 
 
-class _Binding:
+class Binding:
     """Stands in for the C module that all of torch's functions call, however they were imported."""
 
-    def __init__(self, real: Any, patches: Patches) -> None:
-        self._real, self._patches = real, patches
+    def __init__(self, real: Any, patch: Patch) -> None:
+        self._real, self._patch = real, patch
         # A build with no CUDA has a stub, whose functions raise.
         self._works = hasattr(real, "rangeStartA")
 
@@ -22,7 +22,7 @@ class _Binding:
 
     def _records(self) -> bool:
         # The compiler tries these calls out before it gives up on them and runs them as they are.
-        return self._patches.active and not compiling() and not _in_compiler()
+        return self._patch.active and not compiling() and not _in_compiler()
 
     def rangePushA(self, message: str) -> Any:
         outcome = self._real.rangePushA(message) if self._works else None
@@ -54,8 +54,3 @@ class _Binding:
 def _in_compiler() -> bool:
     guards = sys.modules.get("torch._guards")
     return guards is not None and guards.TracingContext.try_get() is not None
-
-
-def capture_torch(module: Any, patches: Patches) -> None:
-    if hasattr(module, "_nvtx"):
-        patches.replace(module, "_nvtx", _Binding(module._nvtx, patches))

@@ -14,6 +14,8 @@ for _entrance in (
     session.Session.step,
     session.Session.begin_step,
     session.Session.end_step,
+    session.Session.pause,
+    session.Session.resume,
     session.Session.stop,
     window.Windows.before_backward,
     window.Windows.after_backward,

@@ -1,6 +1,5 @@
 """Lets a window be saved more than once, which torch does not."""
 
-import functools
 import os
 import shutil
 import weakref
@@ -8,13 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from otelprof._core.guard import ignoring
-from otelprof._hooks.patching import Patches
+from otelprof._hooks.patching import Patch
 
 _SAVED, _FREED = "_otelprof_saved", "_otelprof_freed"
-_Profiler = torch.autograd.profiler.profile
 
 
 class _Saved:
@@ -66,37 +62,31 @@ def _cuspy_file(path: str) -> str:
     return path if path.endswith((".gz", ".zst")) else f"{path}.gz"
 
 
-@functools.cache
-def allow_repeated_export() -> None:
-    """This stays in place, because users export after the profiler has stopped."""
+def repeat_kineto(export: Any, patch: Patch) -> Any:
+    def export_or_copy(self: Any, path: str, *args: Any, **kwargs: Any) -> Any:
+        if (window := _window_of(self)) is None or _wants_python_export(args, kwargs):
+            return export(self, path, *args, **kwargs)
+        return _copy_or_export(
+            self, window, path, lambda: export(self, path, *args, **kwargs) or path
+        )
 
-    def of_kineto(export: Any) -> Any:
-        def export_or_copy(self: Any, path: str, *args: Any, **kwargs: Any) -> Any:
-            if (window := _window_of(self)) is None or _wants_python_export(args, kwargs):
-                return export(self, path, *args, **kwargs)
-            return _copy_or_export(
-                self, window, path, lambda: export(self, path, *args, **kwargs) or path
-            )
+    return export_or_copy
 
-        return export_or_copy
 
-    def of_cuspy(export: Any) -> Any:
-        def export_or_copy(self: Any, path: str, *args: Any, **kwargs: Any) -> Any:
-            if not getattr(self, "_use_cuspy", False) or ".pftrace" in os.fspath(path):
-                return export(self, path, *args, **kwargs)
-            written = _cuspy_file(os.fspath(path))
+def repeat_cuspy(export: Any, patch: Patch) -> Any:
+    def export_or_copy(self: Any, path: str, *args: Any, **kwargs: Any) -> Any:
+        if not getattr(self, "_use_cuspy", False) or ".pftrace" in os.fspath(path):
+            return export(self, path, *args, **kwargs)
+        written = _cuspy_file(os.fspath(path))
 
-            def export_now() -> str:
-                export(self, path, *args, **kwargs)
-                self.wait_for_exports()
-                return written
+        def export_now() -> str:
+            export(self, path, *args, **kwargs)
+            self.wait_for_exports()
+            return written
 
-            return _copy_or_export(self, _window_of(self.profiler), written, export_now)
+        return _copy_or_export(self, _window_of(self.profiler), written, export_now)
 
-        return export_or_copy
-
-    Patches().wrap(_Profiler, "export_chrome_trace", of_kineto)
-    Patches().wrap(torch.profiler.profile, "export_chrome_trace", of_cuspy)
+    return export_or_copy
 
 
 def save_window(profile: Any, path: Path) -> None:

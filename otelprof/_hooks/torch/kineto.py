@@ -13,6 +13,8 @@ from typing import Any
 import torch
 
 from otelprof._core.guard import ignoring
+from otelprof._hooks.patching import Patch
+from otelprof._record.annotations import before_fork
 
 # Operators are stored in blocks, which are numbered by this counter.
 _BLOCKS = (
@@ -25,6 +27,7 @@ _SILENT = 99
 _API = "_ZN9libkineto3apiEv"
 _CONFIG_LOADER = "_ZN9libkineto12ConfigLoader8instanceEv"
 _PROXY_INIT = "_ZN9libkineto21ActivityProfilerProxy4initEv"
+_STOP_CONFIG_THREAD = "_ZN9libkineto12ConfigLoader10stopThreadEv"
 _FOR_HOST_ONLY = (
     _API,
     _CONFIG_LOADER,
@@ -119,6 +122,20 @@ def use_devices() -> None:
     if _host_only and len(torch.profiler.supported_activities()) > 1:
         _host_only = 0
         _call("libkineto_init", False, True)
+
+
+def stop_config_thread() -> None:
+    """The first window starts a thread, for which a forked child would wait for ever as it exits.
+
+    It only polls for requests from Kineto's daemon, and a job that uses that has it without us.
+    """
+    if hasattr(_library(), _STOP_CONFIG_THREAD) and not os.environ.get("KINETO_USE_DAEMON"):
+        _call(_STOP_CONFIG_THREAD, ctypes.c_void_p(_call(_CONFIG_LOADER)))
+
+
+def make_forks_safe(fork: Any, patch: Patch) -> Any:
+    patch.on_undo(before_fork(stop_config_thread))
+    return fork
 
 
 def drop_thread_state() -> None:

@@ -1,4 +1,4 @@
-"""Windows of torch's profiler for a `LoopSession`, whose user never asked for that profiler."""
+"""Windows of torch's profiler for a script or a trainer, whose user never asked for it."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -6,22 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from otelprof._hooks.torch import kineto, record_functions
-from otelprof._hooks.torch.profiler import profile
+from otelprof._hooks.torch.profiler import DrivenProfile
 from otelprof._hooks.torch.windows import TorchWindows
-from otelprof._record.session import Session
+from otelprof._record.framework import OpenWindow
 
 
 class LoopWindows(TorchWindows):
-    """`options` are `otelprof.torch.profile`'s."""
+    """`options` are torch's arguments."""
 
-    def __init__(self, session: Session, options: Mapping[str, Any]) -> None:
-        owner = profile(**options)
-        owner._session = session
-        super().__init__(owner)
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        super().__init__(DrivenProfile(**options))
         self.chosen_by_user = bool(options.get("activities") or options.get("use_cuda"))
 
-    def prepare(self, kernels: bool) -> bool:
-        prepared = super().prepare(kernels)
+    def prepare(self, window: OpenWindow, kernels: bool) -> bool:
+        prepared = super().prepare(window, kernels)
         if prepared:
             record_functions.window_opened()
         return prepared
@@ -38,6 +36,10 @@ class LoopWindows(TorchWindows):
             end_ranges()
 
         return forget_with_ranges
+
+    def forget(self, on_its_thread: bool) -> None:
+        record_functions.window_closing()
+        super().forget(on_its_thread)
 
     def save(self, path: Path) -> None:
         try:

@@ -1,22 +1,18 @@
 """Keeps track of torch profilers other than ours. A process can run only one at a time."""
 
 import contextlib
-import functools
-import os
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.autograd import profiler, profiler_legacy
+from torch.autograd import profiler
 
 from otelprof._core.guard import guard
 from otelprof._core.threads import get_ident
-from otelprof._hooks.patching import Patches
+from otelprof._hooks.patching import Patch
 from otelprof._hooks.torch import kineto
 from otelprof._record.profiled_thread import act_if_due
-
-_Profiler = profiler.profile
 
 _active: "weakref.WeakSet[Any]" = weakref.WeakSet()
 # While one of our windows is open: how to end it.
@@ -57,34 +53,29 @@ def end_our_window() -> None:
         act_if_due()  # A window that was given up on another thread still records on this one.
 
 
-@functools.cache
-def watch_for_others() -> None:
-    def after_us(prepare: Any) -> Any:
-        def prepare_after_us(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if get_ident() not in _host_only:
-                end_our_window()
-                kineto.use_devices()
-            outcome = prepare(self, *args, **kwargs)
-            _active.add(self)
-            return outcome
+def prepare_second(prepare: Any, patch: Patch) -> Any:
+    def prepare_after_us(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if get_ident() not in _host_only:
+            end_our_window()
+            kineto.use_devices()
+        outcome = prepare(self, *args, **kwargs)
+        _active.add(self)
+        return outcome
 
-        return prepare_after_us
-
-    def forgetting(leave: Any) -> Any:
-        def leave_and_forget(self: Any, *args: Any) -> Any:
-            _active.discard(self)
-            return leave(self, *args)
-
-        return leave_and_forget
-
-    Patches().wrap(_Profiler, "_prepare_trace", after_us)
-    Patches().wrap(_Profiler, "__exit__", forgetting)
-    # These take torch's one profiler without preparing a trace.
-    for kind in (profiler.emit_nvtx, profiler.emit_itt, profiler_legacy.profile):
-        Patches().wrap(kind, "__enter__", _after_us)
+    return prepare_after_us
 
 
-def _after_us(enter: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def note_exit(leave: Any, patch: Patch) -> Any:
+    def leave_and_forget(self: Any, *args: Any) -> Any:
+        _active.discard(self)
+        return leave(self, *args)
+
+    return leave_and_forget
+
+
+def enter_second(enter: Callable[[Any], Any], patch: Patch) -> Callable[[Any], Any]:
+    """For the profilers that take torch's one place without preparing a trace."""
+
     def enter_after_us(self: Any) -> Any:
         if getattr(self, "enabled", True):
             end_our_window()
@@ -93,11 +84,8 @@ def _after_us(enter: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return enter_after_us
 
 
-def _forget_in_child() -> None:
+def forget_in_child() -> None:
     if _give_way:
         _give_way.clear()
         _active.clear()
         profiler._run_on_profiler_stop()
-
-
-os.register_at_fork(after_in_child=_forget_in_child)

@@ -13,9 +13,12 @@ import torch
 from otelprof._core.frames import uncounted
 from otelprof._core.guard import guard
 from otelprof._core.threads import is_main_thread
-from otelprof._hooks.patching import Patches
-from otelprof._hooks.torch.graphs import CapturedSteps
+from otelprof._hooks import inventory, loop
+from otelprof._hooks.lifetimes import STEP_IN_BACKWARD
+from otelprof._hooks.patching import Patch
+from otelprof._hooks.torch import graphs
 from otelprof._hooks.torch.rounds import Rounds
+from otelprof._hooks.torch.uncompiled import see_through
 from otelprof._record.compiling import compiling, outside_graph
 from otelprof._record.tables import thread_lane
 
@@ -36,21 +39,18 @@ class _Nesting(threading.local):
 
 
 class StepFinder:
-    """Calls `on_training` when an optimizer is made, and `on_step` when a step has ended.
+    """Tells the loop's listener when an optimizer is made, and when a step has ended.
 
     We wrap `step` instead of using torch's hooks, which run inside its `record_function`, run
     again for each inner optimizer, and do not run for a step that a `GradScaler` skips.
     """
 
-    def __init__(self, on_training: Callable[[], None], on_step: Callable[[], None]) -> None:
-        self._on_training, self._on_step = on_training, on_step
+    def __init__(self) -> None:
         self._keys: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._rounds = Rounds(lambda: set(self._keys.values()))
-        self._graphs = CapturedSteps(self._replayed)
-        self._patches = Patches()
         self._thread = 0
         self._inside = _Nesting()
-        self._follows_backward = self._stepped_in_backward = False
+        self._stepped_in_backward = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A script's optimizer class is pickled by value, with our wrapper of its `step`.
@@ -66,18 +66,24 @@ class StepFinder:
         else:
             function(*args)
 
-    def install(self) -> None:
-        """For good: torch keeps the wrapped `step` of each optimizer class."""
-        optimizer = torch.optim.Optimizer
-        hook_step = optimizer.profile_hook_step
-        self._patches.replace(
-            optimizer, "profile_hook_step", staticmethod(lambda step: self._around(hook_step(step)))
-        )
-        self._patches.wrap(optimizer, "__init__", self._around_init)
-        self._patches.wrap(torch.amp.GradScaler, "step", lambda step: self._around(step, 1))
-        self._graphs.install(self._patches)
+    def around_step_hook(self, hook_step: Any, patch: Patch) -> Any:
+        """torch passes each optimizer class's `step` through this, and keeps the result."""
+        return staticmethod(lambda step: self._around(hook_step(step)))
 
-    def _around_init(self, init: Any) -> Any:
+    def around_scaler(self, step: Any, patch: Patch) -> Any:
+        return self._around(step, optimizer_at=1)
+
+    def around_replay(self, replay: Any, patch: Patch) -> Any:
+        @see_through
+        def replay_and_tell(graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+            outcome = replay(graph, *args, **kwargs)
+            if keys := graphs.steps_in.get(graph):
+                self._replayed(keys)
+            return outcome
+
+        return replay_and_tell
+
+    def around_init(self, init: Any, patch: Patch) -> Any:
         def init_and_tell(optimizer: Any, *args: Any, **kwargs: Any) -> None:
             init(optimizer, *args, **kwargs)
             self._call(self._made, optimizer)
@@ -107,38 +113,38 @@ class StepFinder:
         with guard("noticing an optimizer"):
             self._keys[optimizer] = _key_of(optimizer)
             if is_main_thread():
-                self._on_training()
+                loop.listener.on_optimizer()
 
     def _enter(self, optimizer: Any) -> None:
         depth = self._inside.depth
         self._inside.depth = depth + 1
         with guard("finding steps"):
             if not depth and self._counts() and self._rounds.ends_before(_key_of(optimizer)):
-                self._on_step()
+                loop.listener.on_optimizer_step()
 
     def _leave(self, optimizer: Any) -> None:
         self._inside.depth = depth = max(self._inside.depth - 1, 0)
         if depth:
             return
         with guard("finding steps"):
-            if self._graphs.capturing is not None:
-                self._graphs.capturing.append(_key_of(optimizer))
+            if graphs.capturing is not None:
+                graphs.capturing.append(_key_of(optimizer))
             elif _in_backward():
                 self._end_after_backward()
             elif self._counts() and self._rounds.ends_after(_key_of(optimizer)):
-                self._on_step()
+                loop.listener.on_optimizer_step()
 
     def _replayed(self, keys: list[int]) -> None:
         with guard("finding steps"):
             for key in keys if self._counts() else ():
                 if self._rounds.ends_before(key):
-                    self._on_step()
+                    loop.listener.on_optimizer_step()
                 if self._rounds.ends_after(key):
-                    self._on_step()
+                    loop.listener.on_optimizer_step()
 
     def _counts(self) -> bool:
         """Steps are those of one thread at a time. Another takes over once that one is done."""
-        if _in_backward() or self._graphs.capturing is not None:
+        if _in_backward() or graphs.capturing is not None:
             return False
         if self._thread != thread_lane.ident and _is_done(self._thread):
             self._thread = thread_lane.ident
@@ -147,11 +153,10 @@ class StepFinder:
     def _end_after_backward(self) -> None:
         """Optimizers that run in gradient hooks end their step when `backward` returns."""
         self._stepped_in_backward = True
-        if not self._follows_backward:
-            self._follows_backward = True
-            self._patches.wrap(torch.autograd, "backward", self._around_backward)
+        if not STEP_IN_BACKWARD.holders:
+            inventory.hold(self, STEP_IN_BACKWARD)
 
-    def _around_backward(self, backward: Any) -> Any:
+    def around_backward(self, backward: Any, patch: Patch) -> Any:
         def backward_and_tell(*args: Any, **kwargs: Any) -> Any:
             self._call(self._end_if_stepped)  # The first such pass had begun before we followed it.
             outcome = backward(*args, **kwargs)
@@ -164,7 +169,7 @@ class StepFinder:
         with guard("finding steps"):
             if self._stepped_in_backward and self._counts():
                 self._stepped_in_backward = False
-                self._on_step()
+                loop.listener.on_optimizer_step()
 
 
 def _in_backward() -> bool:
@@ -178,3 +183,6 @@ def _is_done(thread: int) -> bool:
         return True
     modules = [str(caller.f_globals.get("__name__")) for caller, _ in traceback.walk_stack(frame)]
     return modules[0] in _WAITING and not any(name.startswith(_LOADERS) for name in modules)
+
+
+finder = StepFinder()

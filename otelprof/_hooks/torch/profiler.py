@@ -1,6 +1,6 @@
 """`torch.profiler.profile`, driven by our schedule and shipped by our spool."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any
 
@@ -8,24 +8,43 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from otelprof._core.settings import DEFINITIONS
-from otelprof._hooks import profile as _profile
-from otelprof._hooks import surroundings
-from otelprof._hooks.torch import neighbours
-from otelprof._hooks.torch.export import allow_repeated_export
+from otelprof._hooks import profile as plain
+from otelprof._hooks.inventory import SessionHooks
 from otelprof._hooks.torch.windows import TorchWindows
 from otelprof._record.schedule import Schedule
 from otelprof._record.session import Session
 
 
-def _with_cuda(activities: Iterable[Any] | None, use_cuda: bool | None) -> Iterable[Any] | None:
-    if use_cuda is None:
-        return activities
-    chosen = torch.profiler.supported_activities() if activities is None else activities
-    others = [activity for activity in chosen if activity != ProfilerActivity.CUDA]
-    return [*others, ProfilerActivity.CUDA] if use_cuda else others
+def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """otelprof's settings, and torch's arguments."""
+    # A handler of ours brings its settings, and has nothing left to do.
+    settings = dict(getattr(options.get("on_trace_ready"), "otelprof_options", {}))
+    settings |= {name: value for name, value in options.items() if name in DEFINITIONS}
+    return settings, {name: value for name, value in options.items() if name not in DEFINITIONS}
 
 
-class profile(_profile.profile, torch.profiler.profile):  # type: ignore[misc]
+class DrivenProfile(torch.profiler.profile):  # type: ignore[misc]
+    """torch's profiler, whose windows a session of ours starts and stops."""
+
+    def __init__(
+        self,
+        *,
+        activities: Iterable[Any] | None = None,
+        use_cuda: bool | None = None,
+        with_stack: bool = False,
+        with_modules: bool = False,
+        **options: Any,
+    ) -> None:
+        if use_cuda is not None:
+            chosen = torch.profiler.supported_activities() if activities is None else activities
+            activities = [activity for activity in chosen if activity != ProfilerActivity.CUDA]
+            activities += [ProfilerActivity.CUDA] if use_cuda else []
+        # Outside TorchScript, torch learns of modules only from the Python stack.
+        super().__init__(activities=activities, with_stack=with_stack or with_modules, **options)
+        self.with_modules = bool(with_modules)
+
+
+class profile(plain.profile, DrivenProfile):
     """`torch.profiler.profile`, with each step also shipped as an OpenTelemetry trace.
 
     Takes all of torch's arguments, `use_cuda`, and otelprof's settings. A window with
@@ -48,27 +67,23 @@ class profile(_profile.profile, torch.profiler.profile):  # type: ignore[misc]
         use_cuda: bool | None = None,
         **options: Any,
     ) -> None:
-        settings = {name: options.pop(name) for name in DEFINITIONS if name in options}
-        # A handler of ours brings its settings, and has nothing left to do.
-        settings = {**getattr(on_trace_ready, "otelprof_options", {}), **settings}
-        self._session = Session(schedule, settings, surroundings, TorchWindows(self))
-        torch.profiler.profile.__init__(
+        settings, options = split_options({"on_trace_ready": on_trace_ready, **options})
+        windows = TorchWindows(self)
+        self._session = Session(schedule, settings, SessionHooks(), lambda: windows)
+        DrivenProfile.__init__(
             self,
-            activities=_with_cuda(activities, use_cuda),
-            on_trace_ready=on_trace_ready,
+            activities=activities,
             record_shapes=record_shapes,
             profile_memory=profile_memory,
-            # Outside TorchScript, torch learns of modules only from the Python stack.
-            with_stack=with_stack or with_modules,
+            with_stack=with_stack,
             with_flops=with_flops,
+            with_modules=with_modules,
+            use_cuda=use_cuda,
             **options,
         )
-        self.with_modules = bool(with_modules)
         self.step_num = self._session.settings.start_step
         if schedule is not None:
             self.schedule, self.record_steps = schedule, True
-        allow_repeated_export()
-        neighbours.watch_for_others()
 
     def __setattr__(self, name: str, value: object) -> None:
         # torch's constructor sets this, which our session owns.

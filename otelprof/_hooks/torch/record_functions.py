@@ -1,79 +1,107 @@
-"""Records torch's `record_function` ranges in every step, and not only in windows."""
+"""torch's `record_function`, which gives both the job's own ranges and the optimizer phase.
 
-import functools
-import os
+torch runs an optimizer's `step` and `zero_grad` under one. Patching `step` would miss every
+optimizer whose scheduler already holds the method. torch's optimizer hooks are not called after an
+exception, and the compiler would trace them.
+"""
+
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd.profiler import record_function
+from torch.compiler import is_dynamo_compiling
 
 from otelprof._core.guard import guard
-from otelprof._hooks.patching import Patches
-from otelprof._record.compiling import compiling
+from otelprof._hooks.lifetimes import LOOP, PHASES
+from otelprof._hooks.patching import Patch
+from otelprof._hooks.torch.phases.timing import Entry, Phase, thread
+from otelprof._hooks.torch.uncompiled import see_through, uncompiled
+from otelprof._record.annotations import before_step_ends
 from otelprof._record.current import current
 from otelprof._record.ranges import Range
 
+_PHASES = {
+    "Optimizer.step": Phase("optimizer"),
+    "Optimizer.zero_grad": Phase("optimizer", "phase: optimizer (zero_grad)"),
+}
+# Optimizers that wrap others count once, and the compiler's tracing not at all.
+_NOT_THE_JOBS = ("optimizer", "compile")
 _RANGE = "_otelprof_range"
+_MAX_NAMES = 4096
 _MAX_IN_WINDOW = 10_000
 
-_users: list[object] = []
-_patches = Patches()
+_meanings: dict[str, tuple[Range | None, Phase | None]] = {}
+# The `record_function`s that are in a phase, with the thread that is in each.
+_in_phase: dict[object, tuple[Phase, Entry, int]] = {}
 # torch's handles of the open ranges that began while one of our windows was prepared.
 _in_window: dict[int, Any] | None = None
 
 
-@functools.lru_cache(maxsize=4096)
-def _range_of(name: str) -> Range | None:
+@uncompiled
+def _meaning_of(name: str) -> tuple[Range | None, Phase | None]:
+    if len(_meanings) >= _MAX_NAMES:
+        _meanings.clear()
     # A profiler of the job's own marks its steps this way.
-    return None if name.startswith("ProfilerStep#") else Range(name, passed=False)
+    span = None if name.startswith("ProfilerStep#") else Range(name, passed=False)
+    meaning = _meanings[name] = span, _PHASES.get(name.partition("#")[0])
+    return meaning
 
 
-def _patch(patches: Patches) -> None:
-    # TorchScript compiles this class from the originals' source, with the wrappers' globals.
-    def wrap_enter(enter: Any) -> Any:
-        def enter_and_record(self: Any) -> Any:
-            outcome = enter(self)
-            if not compiling() and patches.active and current.journal is not None:
-                with guard("recording a record_function range"):
-                    if _in_window is not None and len(_in_window) < _MAX_IN_WINDOW:
-                        _in_window[id(self)] = self.record
-                    if opened := _range_of(self.name):
-                        vars(self)[_RANGE] = opened
-                        opened.__enter__()
-            return outcome
-
-        return enter_and_record
-
-    def wrap_exit(leave: Any) -> Any:
-        def record_and_leave(self: Any, *exception: Any) -> Any:
-            if not compiling() and patches.active:
-                with guard("recording a record_function range"):
-                    if _in_window is not None:
-                        _in_window.pop(id(self), None)
-                    if opened := vars(self).pop(_RANGE, None):
-                        opened.__exit__(*exception)
-            return leave(self, *exception)
-
-        return record_and_leave
-
-    patches.wrap(torch.autograd.profiler.record_function, "__enter__", wrap_enter)
-    patches.wrap(torch.autograd.profiler.record_function, "__exit__", wrap_exit)
+def _end_phases() -> None:
+    """When an optimizer's hook ends the step, it ends this phase too."""
+    for scope, (phase, entry, owner) in reversed(_in_phase.copy().items()):
+        if owner == thread.ident:
+            del _in_phase[scope]
+            phase.end(entry)
 
 
-def install() -> Callable[[], None]:
-    """Returns the undo. Any number of users share one set of patches."""
-    global _patches
-    if not _users:
-        _patches = Patches()
-        _patch(_patches)
-    _users.append(user := object())
+# TorchScript compiles `record_function` from the originals' source, with these wrappers' globals.
+def follow_enter(enter: Callable[[Any], Any], patch: Patch) -> Callable[[Any], Any]:
+    @see_through
+    def enter_and_begin(scope: Any) -> Any:
+        entered = enter(scope)
+        if is_dynamo_compiling() or not patch.active or current.journal is None:
+            return entered
+        if type(name := getattr(scope, "name", None)) is str:
+            span, phase = _meanings.get(name) or _meaning_of(name)
+            if LOOP.holders:
+                if _in_window is not None and len(_in_window) < _MAX_IN_WINDOW:
+                    _in_window[id(scope)] = getattr(scope, "record", None)
+                if span is not None:
+                    vars(scope)[_RANGE] = span
+                    span.__enter__()
+            # A subclass may not be hashable, and torch's optimizers use none.
+            timed = PHASES.holders and type(scope) is record_function
+            if timed and phase is not None and thread.inside not in _NOT_THE_JOBS:
+                _in_phase[scope] = phase, phase.begin(), thread.ident
+        return entered
 
-    def undo() -> None:
-        _users.remove(user)
-        if not _users:
-            _patches.undo()
+    patch.on_undo(_in_phase.clear)
+    patch.on_undo(before_step_ends(_end_phases, _in_phase))
+    patch.on_undo(_end_phases)
+    return enter_and_begin
 
-    return undo
+
+def follow_exit(leave: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
+    @see_through
+    def end_and_leave(scope: Any, *failure: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling():
+            error = failure[1] if len(failure) > 1 else None
+            if type(scope) is record_function and scope in _in_phase:
+                # No call between these, for a signal's exception to come out of.
+                phase, entry, _ = _in_phase[scope]
+                del _in_phase[scope]
+                thread.inside = entry[0]
+                phase.end(entry, error)
+            if LOOP.holders:
+                if _in_window is not None:
+                    _in_window.pop(id(scope), None)
+                if span := vars(scope).pop(_RANGE, None):
+                    span.__exit__(failure[0] if failure else None, error, None)
+        return leave(scope, *failure, **kwargs)
+
+    return end_and_leave
 
 
 def window_opened() -> None:
@@ -91,7 +119,7 @@ def window_closing() -> Callable[[], None]:
     handles, _in_window = _in_window or {}, None
 
     def end_all() -> None:
-        for handle in reversed(list(handles.values())):
+        for handle in reversed([handle for handle in handles.values() if handle is not None]):
             # The job's own modes must not see these calls.
             with (
                 guard("ending a record_function range"),
@@ -101,11 +129,3 @@ def window_closing() -> Callable[[], None]:
                 torch.ops.profiler._record_function_exit._RecordFunction(handle)
 
     return end_all
-
-
-def _forget_window() -> None:
-    global _in_window
-    _in_window = None
-
-
-os.register_at_fork(after_in_child=_forget_window)

@@ -10,6 +10,7 @@ from torch.nn.parallel import scatter_gather as stock
 from otelprof._core import attributes as names
 from otelprof._core.guard import guard
 from otelprof._core.model import Attributes
+from otelprof._hooks.patching import Patch
 from otelprof._record.compiling import compiling
 from otelprof._record.current import current
 from otelprof._record.ranges import named
@@ -115,3 +116,23 @@ def _shards(shards: Iterable[object]) -> Attributes:
         (names.BYTES, sum(sizes)),
         (names.SHARD_IMBALANCE, max(sizes) * len(sizes) / sum(sizes) if any(sizes) else 1.0),
     )
+
+
+def trace_parallel_scatter(stock: Any, patch: Patch) -> Any:
+    def scatter(self: Any, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
+        def call() -> Any:
+            return stock(self, inputs, kwargs, device_ids)
+
+        return traced_scatter(call, (inputs, kwargs), device_ids, self.dim, paired=True)
+
+    return scatter
+
+
+def trace_parallel_gather(stock: Any, patch: Patch) -> Any:
+    def gather(self: Any, outputs: Any, output_device: Any) -> Any:
+        def call() -> Any:
+            return stock(self, outputs, output_device)
+
+        return traced_gather(call, outputs, output_device, self.dim)
+
+    return gather

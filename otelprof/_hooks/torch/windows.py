@@ -1,7 +1,6 @@
 """torch's profiler as the `Framework` of a schedule."""
 
 import contextlib
-import functools
 import gc
 import weakref
 from collections.abc import Callable
@@ -14,11 +13,13 @@ from torch.profiler import ProfilerActivity
 
 from otelprof._core.guard import pass_on_if_signalled, warn_once
 from otelprof._core.threads import is_main_thread, with_signals_blocked
-from otelprof._hooks.patching import Patches
+from otelprof._hooks import inventory
+from otelprof._hooks.lifetimes import TORCH_PROFILER
+from otelprof._hooks.patching import Patch
 from otelprof._hooks.torch import export, kineto, neighbours
 from otelprof._hooks.torch.phases import device
 from otelprof._record.context import resident_bytes
-from otelprof._record.framework import Framework
+from otelprof._record.framework import Framework, OpenWindow
 from otelprof._record.kernels import other_tool
 from otelprof._record.tables import thread_lane
 
@@ -44,16 +45,17 @@ def leave_range(handle: Any) -> None:
 
 
 class TorchWindows(Framework):
-    """`owner` is an `otelprof.torch.profile`, whose results are the user's to read."""
+    """`owner` is a `DrivenProfile`, whose results are the user's to read."""
 
     bound_to_thread = True
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
+        self._window: OpenWindow | None = None
         self._stage: _Stage = "idle"
         self._operators_before = self._resident_before = 0
         _all.add(self)
-        _make_way_for_swaps()
+        inventory.hold(TorchWindows, TORCH_PROFILER)
 
     enter = staticmethod(enter_range)
     leave = staticmethod(leave_range)
@@ -70,12 +72,13 @@ class TorchWindows(Framework):
             return "The job uses CUDA graphs, and tracing those can crash before CUDA 12.6"
         return other_tool()
 
-    def prepare(self, kernels: bool) -> bool:
+    def prepare(self, window: OpenWindow, kernels: bool) -> bool:
+        self._window = window
         neighbours.end_our_window()
         if neighbours.another_is_running():
             raise RuntimeError("another torch profiler is running")
         # On a thread of Kineto's, a signal that the job blocks would end the process.
-        return with_signals_blocked(self._prepare, kernels)
+        return with_signals_blocked(self._prepare, window, kernels)
 
     def start(self) -> None:
         self._operators_before = kineto.operators_recorded() or 0
@@ -129,10 +132,13 @@ class TorchWindows(Framework):
             _end_kinetos_trace(stage)
         return kineto.drop_thread_state
 
-    def forget(self) -> None:
-        kineto.drop_thread_state()
+    def forget(self, on_its_thread: bool) -> None:
+        if on_its_thread:
+            kineto.drop_thread_state()
+        neighbours.forget_in_child()
 
-    def hand_to_user(self) -> None:
+    def hand_to_user(self, step_num: int) -> None:
+        self._owner.step_num = step_num
         if self._owner.on_trace_ready:
             self._owner.on_trace_ready(self._owner)
 
@@ -143,10 +149,12 @@ class TorchWindows(Framework):
     def let_go_of_tensors(self) -> None:
         """Recording shapes keeps a weak reference to every input, until the results are freed."""
         owner = self._owner
+        if self._window is None:
+            return
         if not getattr(owner.profiler, "record_shapes", False) and not owner.with_stack:
             return
         owner.record_shapes = owner.with_flops = False
-        owner._session.windows.cut_short(
+        self._window.cut_short(
             "the job swaps tensors, which torch refuses while it holds their shapes",
             ", and later windows have no shapes",
         )
@@ -155,7 +163,7 @@ class TorchWindows(Framework):
     def _kineto_log(self) -> AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def _prepare(self, kernels: bool) -> bool:
+    def _prepare(self, window: OpenWindow, kernels: bool) -> bool:
         owner = self._owner
         if not getattr(owner, "acc_events", False):
             owner.profiler = None  # Or torch warns that the last window's events are cleared.
@@ -165,7 +173,7 @@ class TorchWindows(Framework):
         with self._kineto_log(), contextlib.nullcontext() if kernels else _host_only(owner):
             owner.prepare_trace()
             self._stage = "prepared"
-        neighbours.claim(owner._session.windows.give_way)
+        neighbours.claim(window.give_way)
         return True
 
     def _saw_no_operator(self) -> bool:
@@ -228,20 +236,16 @@ def _has_cuda_graphs() -> bool:
     return any(issubclass(type(item), torch.cuda.CUDAGraph) for item in gc.get_objects())
 
 
-@functools.cache
-def _make_way_for_swaps() -> None:
-    """`Module.to` swaps a DTensor's parameters. This stays, as results outlive their profiler."""
+def retry_swap(swap: Callable[..., None], patch: Patch) -> Callable[..., None]:
+    """`Module.to` swaps a DTensor's parameters, which torch refuses while a profiler holds them."""
 
-    def retrying(swap: Callable[..., None]) -> Callable[..., None]:
-        def swap_or_retry(*tensors: Any) -> None:
-            try:
-                return swap(*tensors)
-            except RuntimeError as refusal:
-                pass_on_if_signalled(refusal)
-            for windows in list(_all):
-                windows.let_go_of_tensors()
+    def swap_or_retry(*tensors: Any) -> None:
+        try:
             return swap(*tensors)
+        except RuntimeError as refusal:
+            pass_on_if_signalled(refusal)
+        for windows in list(_all):
+            windows.let_go_of_tensors()
+        return swap(*tensors)
 
-        return swap_or_retry
-
-    Patches().wrap(torch._C, "_swap_tensor_impl", retrying)
+    return swap_or_retry

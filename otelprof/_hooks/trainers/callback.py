@@ -1,14 +1,13 @@
 """What the callbacks for Lightning and Hugging Face's `Trainer` have in common."""
 
-from collections.abc import Callable
 from typing import Any
 
-from otelprof._core.settings import DEFINITIONS
-from otelprof._hooks.loop_session import LoopSession
-from otelprof._hooks.torch import record_functions
+from otelprof._hooks.inventory import SessionHooks
+from otelprof._hooks.lifetimes import LOOP
 from otelprof._hooks.torch.loop_windows import LoopWindows
-from otelprof._hooks.torch.profiler import profile
+from otelprof._hooks.torch.profiler import profile, split_options
 from otelprof._record.schedule import Schedule
+from otelprof._record.session import Session
 
 
 class TrainerProfiler:
@@ -17,21 +16,19 @@ class TrainerProfiler:
     def __init__(self, schedule: Schedule | None, options: dict[str, Any]) -> None:
         self._schedule, self._options = schedule, {"record_shapes": True, **options}
         self._checked_start_step = profile(schedule=schedule, **self._options).step_num
-        self._session: LoopSession | None = None
-        self._undo: Callable[[], None] | None = None
+        self._session: Session | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_session": None, "_undo": None}
+        return {**vars(self), "_session": None}
 
     def start(self, steps_done: int) -> None:
         self.stop()
-        options = {**self._options, "start_step": self._checked_start_step or steps_done}
-        settings = {name: value for name, value in options.items() if name in DEFINITIONS}
-        self._session = session = LoopSession(self._schedule, settings)
-        session.use(LoopWindows(session, options))
-        self._undo = record_functions.install()
-        session.start()
-        session.resume()
+        settings, torch_options = split_options(self._options)
+        settings["start_step"] = self._checked_start_step or steps_done
+        windows = LoopWindows(torch_options)
+        self._session = Session(self._schedule, settings, SessionHooks(LOOP), lambda: windows)
+        self._session.start(paused=True)
+        self._session.resume()
 
     def step(self) -> None:
         if self._session is not None:
@@ -46,10 +43,6 @@ class TrainerProfiler:
             self._session.resume()
 
     def stop(self, error: BaseException | None = None) -> None:
-        session, undo, self._session, self._undo = self._session, self._undo, None, None
-        try:
-            if session is not None:
-                session.stop(error)
-        finally:
-            if undo is not None:
-                undo()
+        session, self._session = self._session, None
+        if session is not None:
+            session.stop(error)

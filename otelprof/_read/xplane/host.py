@@ -5,8 +5,17 @@ import re
 from msgspec import Struct
 
 from otelprof._core import attributes as names
-from otelprof._core.model import Attributes, Detail, Kind, Lane, Mark, Slice, Step, Timeline
-from otelprof._read.xplane.marker import STEP_MARKER
+from otelprof._core.model import (
+    XPLANE_STEP_MARKER,
+    Attributes,
+    Detail,
+    Kind,
+    Lane,
+    Mark,
+    Slice,
+    Step,
+    Timeline,
+)
 from otelprof._read.xplane.sites import Sites, attributes_of
 from otelprof._read.xplane.space import Event, Line, id_of
 
@@ -98,7 +107,7 @@ class Host:
             number = int(event.stats["step_num"])
             keywords = tuple(pair for pair in _keywords(event) if pair[0] != "step_num")
             detail = None
-            if event.type.name != STEP_MARKER:
+            if event.type.name != XPLANE_STEP_MARKER:
                 detail = Detail(((names.ARGS_PREFIX + "name", event.type.name), *keywords))
             if not steps or event.start_ns >= steps[-1].end_ns:
                 lap += bool(steps and number <= steps[-1].number)

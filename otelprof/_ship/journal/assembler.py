@@ -1,10 +1,13 @@
 """Builds periods from a journal's records. A period is a step, or the time between two."""
 
+import contextlib
+import zlib
 from collections.abc import Callable, Iterable
 from itertools import chain
 
 from otelprof._core import attributes as names
 from otelprof._core.model import Attributes
+from otelprof._read.pprof import memory_profile_attributes
 from otelprof._ship.journal import ranges
 from otelprof._spool import records
 from otelprof._spool.pending import JournalState, Period, RecordedEvent, RecordedRange
@@ -208,6 +211,9 @@ class Assembler:
     def _event(self, note: records.Event, time_ns: int) -> None:
         state = self._state
         event = RecordedEvent(note.name, self._thread(note.lane, time_ns), time_ns, note.attributes)
+        if note.memory_profile:
+            with contextlib.suppress(ValueError, OSError, EOFError, zlib.error):
+                event.attributes = memory_profile_attributes(note.memory_profile)
         period = state.current
         if note.step is not None and note.step != period.number:
             period = self._earlier(note.step) or period
@@ -238,6 +244,8 @@ class Assembler:
             period = state.settling[-1] if counted else period
         if period is not None:
             _add_attributes(period, note.attributes, note.add)
+            if note.window:
+                period.window, period.ships, period.disturbed = note.window, True, True
 
     def _earlier(self, number: int | None) -> Period | None:
         """The ended step with this number. If it is no longer pending, a supplement to it."""

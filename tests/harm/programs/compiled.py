@@ -7,9 +7,7 @@ training, graphs = Training(), []
 
 
 def backend(graph, inputs):
-    graphs.append(
-        [str(node.target) for node in graph.graph.nodes if "built-in" not in str(node.target)]
-    )
+    graphs.append([node.name for node in graph.graph.nodes])
     return graph
 
 

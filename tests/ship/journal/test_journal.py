@@ -27,17 +27,17 @@ from otelprof._spool.records import (
     Label,
     Stopped,
     Thread,
-    encode_note,
 )
+from otelprof._spool.writer import note_record
 
 
 def journal_of(chance):
     """Its bytes, and how many ranges it holds."""
     labels = {number: Label(f"range {number}") for number in (1, 2, 3)}
-    parts = [encode_note(Defined(labels, [Thread(1, 1, "main")], complete=True), 1)]
+    parts = [note_record(Defined(labels, [Thread(1, 1, "main")], complete=True), 1)]
     now, count = 1, 0
     for step in range(30):
-        parts.append(encode_note(Began(step, 0, 1, 0, ships=True), now := now + 1))
+        parts.append(note_record(Began(step, 0, 1, 0, ships=True), now := now + 1))
         stack = []
         for _ in range(chance.randrange(20)):
             now += chance.randrange(1, 10**8)
@@ -46,11 +46,11 @@ def journal_of(chance):
             else:
                 stack.append(chance.choice(list(labels)))
                 parts.append(HEAD.pack(stack[-1] << TYPE_BITS | BEGIN, 1, now))
-                parts.append(encode_note(Event("mark", 1, (("n", 1.5), ("t", ("a",)))), now))
+                parts.append(note_record(Event("mark", 1, (("n", 1.5), ("t", ("a",)))), now))
                 count += 1
         parts += (HEAD.pack(label << TYPE_BITS | END, 1, now) for label in reversed(stack))
-        parts.append(encode_note(Ended(step), now := now + 1))
-    return b"".join([*parts, encode_note(Stopped(), now)]), count
+        parts.append(note_record(Ended(step), now := now + 1))
+    return b"".join([*parts, note_record(Stopped(), now)]), count
 
 
 def follow(spool, data, cuts):

@@ -1,1 +1,1 @@
-"""The always-on phases of a torch step. Each module has an `install(patches)`."""
+"""The always-on phases of a torch step. `torch/inventory.py` says where each wrapper goes."""

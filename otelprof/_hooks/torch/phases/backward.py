@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from otelprof._core import attributes as names
 from otelprof._core.guard import guard
 from otelprof._core.model import Attributes
-from otelprof._hooks.patching import Patches
+from otelprof._hooks.patching import Patch
 from otelprof._hooks.torch.phases.timing import NO_GRAPH_TASK, Entry, Phase, graph_task, thread
 from otelprof._hooks.torch.uncompiled import see_through, uncompiled
 from otelprof._record.annotations import before_step_ends
@@ -88,40 +88,36 @@ def _run_and_wait(run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any
     return result
 
 
-def _noting_reducer(prepare: Callable[..., Any]) -> Callable[..., Any]:
+def note_reducer(prepare: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
     @see_through
     def prepare_for_backward(reducer: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling():
             _expecting.add(id(reducer))
         return prepare(reducer, *args, **kwargs)
 
+    patch.on_undo(before_step_ends(_expecting.clear, _expecting))
+    patch.on_undo(_expecting.clear)
     return prepare_for_backward
 
 
-def install(patches: Patches) -> None:
-    def timed(run: Callable[..., Any]) -> Callable[..., Any]:
-        @see_through
-        def run_backward(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or not patches.active:
-                return run(*args, **kwargs)
-            if thread.inside in _NOT_THE_JOBS or graph_task() != NO_GRAPH_TASK:
-                return run(*args, **kwargs)
-            function = run
-            if _expecting and args and kwargs.get("accumulate_grad"):
-                function, args = _run_and_wait, (run, *args)
-            if current.bridge is None or current.session is None:
-                return _BACKWARD.run(function, args, kwargs)
-            windows = current.session.windows
-            windows.before_backward()
-            result = _BACKWARD.run(function, args, kwargs)
-            windows.after_backward()
-            return result
+def time_backward(run: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
+    """`Tensor.backward`, `autograd.backward` and `autograd.grad` all end up in `run`."""
 
-        return run_backward
+    @see_through
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not patch.active:
+            return run(*args, **kwargs)
+        if thread.inside in _NOT_THE_JOBS or graph_task() != NO_GRAPH_TASK:
+            return run(*args, **kwargs)
+        function = run
+        if _expecting and args and kwargs.get("accumulate_grad"):
+            function, args = _run_and_wait, (run, *args)
+        if current.bridge is None or current.session is None:
+            return _BACKWARD.run(function, args, kwargs)
+        window = current.session.window
+        window.before_backward()
+        result = _BACKWARD.run(function, args, kwargs)
+        window.after_backward()
+        return result
 
-    # `Tensor.backward`, `autograd.backward` and `autograd.grad` all end up here.
-    patches.wrap(torch.autograd, "_engine_run_backward", timed)
-    if torch.distributed.is_available():
-        patches.wrap(torch.distributed.Reducer, "prepare_for_backward", _noting_reducer)
-        patches.on_undo(before_step_ends(_expecting.clear, _expecting))
-        patches.on_undo(_expecting.clear)
+    return run_backward

@@ -9,7 +9,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from types import MethodType, ModuleType
+from types import MethodType
 from typing import Any
 
 import torch
@@ -19,14 +19,15 @@ from torch.compiler import is_dynamo_compiling
 from otelprof._core import attributes as names
 from otelprof._core.guard import guard
 from otelprof._core.model import Attributes
-from otelprof._hooks.patching import Patches
+from otelprof._hooks.patching import Patch
 from otelprof._hooks.torch.phases.device import clock
 from otelprof._hooks.torch.phases.timing import Entry, Phase, holds_up_the_step, thread, timed_as
 from otelprof._hooks.torch.uncompiled import see_through, uncompiled
+from otelprof._record.current import current
 from otelprof._record.ranges import Range
 
 # A method of `ProcessGroup`: its collective, and which argument is the input.
-_METHODS = {
+METHODS = {
     "allreduce": ("allreduce", 0),
     "allreduce_coalesced": ("allreduce", 0),
     "broadcast": ("broadcast", 0),
@@ -120,7 +121,7 @@ def _end_blocking_call() -> None:
 def _remember(work: object, name: str) -> None:
     with guard("following a collective"):
         _launched[weakref.ref(work, _launched.pop)] = name
-        if clock.running and holds_up_the_step():
+        if current.timed_devices and holds_up_the_step():
             clock.launched(work)
 
 
@@ -162,9 +163,8 @@ class _TimedMethod:
     For a subclass written in Python, C++ would take our wrapper for an override, and call it again.
     """
 
-    def __init__(self, owner: type, name: str, timed_of: Callable[[Any], Any]) -> None:
-        self._owner, self._method = owner, vars(owner)[name]
-        self._timed = timed_of(getattr(owner, name))
+    def __init__(self, patch: Patch, timed: Callable[..., Any]) -> None:
+        self._owner, self._method, self._timed = patch.owner, vars(patch.owner)[patch.name], timed
 
     @see_through
     def __get__(self, instance: object, kind: type | None = None) -> Any:
@@ -173,7 +173,7 @@ class _TimedMethod:
         return self._method.__get__(instance, kind)
 
 
-def _timed_broadcast(broadcast: Callable[..., Any]) -> Callable[..., Any]:
+def time_broadcast(broadcast: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
     """DDP's broadcast of buffers. With batch norm, this is where ranks wait for a slow loader."""
 
     @see_through
@@ -186,21 +186,13 @@ def _timed_broadcast(broadcast: Callable[..., Any]) -> Callable[..., Any]:
     return timed
 
 
-def install(patches: Patches) -> None:
-    if not dist.is_available():
-        return
+def time_launch(launch: Any, patch: Patch) -> _TimedMethod:
+    return _TimedMethod(patch, _timed_launch(launch, *METHODS[patch.name]))
 
-    def time_functional(module: ModuleType) -> None:
-        timed = timed_as(_phase("wait: collective", True), patches)
-        patches.wrap(module.AsyncCollectiveTensor, "trigger_wait", timed)
-        patches.wrap(module.AsyncCollectiveTensor, "wait", timed)
 
-    patches.on_undo(_end_blocking_call)
-    patches.replace(dist.Work, "wait", _TimedMethod(dist.Work, "wait", _timed_wait))
-    for method, (name, input_at) in _METHODS.items():
-        if method in vars(dist.ProcessGroup):
-            timed_of = functools.partial(_timed_launch, name=name, input_at=input_at)
-            timed = _TimedMethod(dist.ProcessGroup, method, timed_of)
-            patches.replace(dist.ProcessGroup, method, timed)
-    patches.wrap(dist, "_broadcast_coalesced", _timed_broadcast)
-    patches.when_imported("torch.distributed._functional_collectives", time_functional)
+def time_wait(wait: Any, patch: Patch) -> _TimedMethod:
+    patch.on_undo(_end_blocking_call)
+    return _TimedMethod(patch, _timed_wait(wait))
+
+
+time_functional_wait = timed_as(_phase("wait: collective", True))

@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from types import CodeType, ModuleType
+from types import CodeType
 from typing import Any
 
 from otelprof._core import attributes as names
 from otelprof._core.guard import guard
 from otelprof._core.model import Attributes
-from otelprof._hooks.patching import Patches
+from otelprof._hooks.patching import Patch
+from otelprof._hooks.torch.phases import forward
 from otelprof._hooks.torch.phases.timing import Phase, thread
 from otelprof._hooks.torch.uncompiled import see_through, uncompiled
 from otelprof._record.annotations import annotate_step
@@ -33,49 +34,41 @@ def _describe(code: object, compile_id: object) -> tuple[Phase, Attributes]:
     return Phase("compile", name), attributes
 
 
-def install(patches: Patches) -> None:
-    def timed_frame(convert: Callable[..., Any]) -> Callable[..., Any]:
-        @see_through
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            if not patches.active or thread.inside == "compile":
-                return convert(*args, **kwargs)
-            code = args[0] if args else kwargs.get("code")
-            phase, attributes = _describe(code, kwargs.get("compile_id"))
-            entry = phase.begin(attributes)
+def time_frame(convert: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
+    @see_through
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        forward.before_tracing()
+        if not patch.active or thread.inside == "compile":
+            return convert(*args, **kwargs)
+        code = args[0] if args else kwargs.get("code")
+        phase, attributes = _describe(code, kwargs.get("compile_id"))
+        entry = phase.begin(attributes)
+        try:
+            return convert(*args, **kwargs)
+        finally:
+            # The compiler raises to say that it skips a frame, which is no failure.
+            phase.end(entry)
+
+    return timed
+
+
+def time_late_work(announce: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
+    """The backward graph's compilation, autotuning, and recording CUDA graphs."""
+
+    @contextlib.contextmanager
+    @see_through
+    def timed(handler: Any, trigger: Any = None, *args: Any, **kwargs: Any) -> Iterator[None]:
+        given = args if trigger is None else (trigger, *args)
+        with announce(handler, *given, **kwargs):
+            if not patch.active or thread.inside == "compile":
+                yield
+                return
+            work = str(getattr(trigger, "name", "late")).lower().replace("_", " ")
+            phase = Phase("compile", f"compile: {work}")
+            entry = phase.begin()
             try:
-                return convert(*args, **kwargs)
+                yield
             finally:
-                # The compiler raises to say that it skips a frame, which is no failure.
                 phase.end(entry)
 
-        return timed
-
-    def timed_late_work(announce: Callable[..., Any]) -> Callable[..., Any]:
-        """The backward graph's compilation, autotuning, and recording CUDA graphs."""
-
-        @contextlib.contextmanager
-        @see_through
-        def timed(handler: Any, trigger: Any = None, *args: Any, **kwargs: Any) -> Iterator[None]:
-            given = args if trigger is None else (trigger, *args)
-            with announce(handler, *given, **kwargs):
-                if not patches.active or thread.inside == "compile":
-                    yield
-                    return
-                work = str(getattr(trigger, "name", "late")).lower().replace("_", " ")
-                phase = Phase("compile", f"compile: {work}")
-                entry = phase.begin()
-                try:
-                    yield
-                finally:
-                    phase.end(entry)
-
-        return timed
-
-    def time_frames(module: ModuleType) -> None:
-        patches.wrap(module, "_compile", timed_frame)
-
-    def time_late_work(module: ModuleType) -> None:
-        patches.wrap(module.CompilationCallbackHandler, "install_callbacks", timed_late_work)
-
-    patches.when_imported("torch._dynamo.convert_frame", time_frames)
-    patches.when_imported("torch._dynamo.callback", time_late_work)
+    return timed

@@ -7,15 +7,14 @@ from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.utils.data import dataloader
 
 from otelprof._core import attributes as names
 from otelprof._core.guard import guard, pass_on_if_signalled
 from otelprof._core.model import Attributes
-from otelprof._hooks.patching import Patches
+from otelprof._hooks.patching import Patch
 from otelprof._hooks.torch.phases.timing import Phase, thread, timed_as
 from otelprof._hooks.torch.uncompiled import see_through, uncompiled
-from otelprof._record.annotations import step_annotator
+from otelprof._record.annotations import encode_counts
 from otelprof._record.current import current
 from otelprof._record.values import leaves_of
 
@@ -51,7 +50,7 @@ def _shapes_in_any(batch: object) -> _Shapes:
 
 
 class _Size:
-    __slots__ = ("annotate", "batch_size", "shapes")
+    __slots__ = ("batch_size", "note", "shapes")
 
     def __init__(self, shapes: _Shapes, batch_size: int | None) -> None:
         self.shapes, self.batch_size = shapes, batch_size
@@ -62,7 +61,7 @@ class _Size:
             (names.BATCH_SHAPES, tuple(f"[{','.join(map(str, shape))}]" for shape in shapes)),
             (names.BATCH_ELEMENTS, sum(map(math.prod, shapes))),
         )
-        self.annotate = step_annotator((*counts, (names.SAMPLES, samples)) if samples else counts)
+        self.note = encode_counts((*counts, (names.SAMPLES, samples)) if samples else counts)
 
 
 _size_of = functools.lru_cache(maxsize=256)(_Size)
@@ -74,31 +73,29 @@ def _note_batch(batch: object, iterator: Any) -> None:
     """At once, so that a step that hangs or runs out of memory shows what it was given."""
     global _latest
     try:
-        if shapes := _shapes_in(batch):
+        if (journal := current.journal) is not None and (shapes := _shapes_in(batch)):
             given = getattr(iterator._index_sampler, "batch_size", None)
             size, batch_size = _latest, given if type(given) is int else None
             if shapes != size.shapes or batch_size != size.batch_size:
                 size = _latest = _size_of(shapes, batch_size)
-            size.annotate()
+            journal.repeat(size.note)
     except Exception:
         with guard("reading a batch's shapes"):
             raise
 
 
-def install(patches: Patches) -> None:
-    def timed(fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        @see_through
-        def next_batch(iterator: Any) -> Any:
-            if is_dynamo_compiling() or not patches.active or current.journal is None:
-                return fetch(iterator)
-            if thread.inside == "data":  # A data set that reads from a loader of its own.
-                return fetch(iterator)
-            batch = _DATA.run(fetch, (iterator,), {})
-            _note_batch(batch, iterator)
-            return batch
+def time_fetch(fetch: Callable[[Any], Any], patch: Patch) -> Callable[[Any], Any]:
+    @see_through
+    def next_batch(iterator: Any) -> Any:
+        if is_dynamo_compiling() or not patch.active or current.journal is None:
+            return fetch(iterator)
+        if thread.inside == "data":  # A data set that reads from a loader of its own.
+            return fetch(iterator)
+        batch = _DATA.run(fetch, (iterator,), {})
+        _note_batch(batch, iterator)
+        return batch
 
-        return next_batch
+    return next_batch
 
-    patches.wrap(dataloader._BaseDataLoaderIter, "__next__", timed)
-    # This is where workers are started.
-    patches.wrap(dataloader.DataLoader, "__iter__", timed_as(_DATA, patches))
+
+time_start = timed_as(_DATA)

@@ -9,10 +9,8 @@ overlapping. None is recorded there, and a step that would have needed one keeps
 This calls torch's bindings directly: the wrappers in `torch.cuda` cost several times as much.
 """
 
-import os
 import time
 from collections import deque
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -21,8 +19,8 @@ from torch import _C as bindings
 
 from otelprof._core import attributes as names
 from otelprof._core.guard import guard, raised_by_signal
-from otelprof._hooks.patching import Patches
-from otelprof._hooks.torch.uncompiled import see_through, uncompiled
+from otelprof._hooks.patching import Patch
+from otelprof._hooks.torch.uncompiled import uncompiled
 from otelprof._record import annotations
 from otelprof._record.current import current
 from otelprof._spool.records import Annotated
@@ -91,13 +89,17 @@ class DeviceClock:
     """Follows the stream that is current when an outermost phase begins. Never raises or waits."""
 
     def __init__(self) -> None:
+        # Graph captures under way on any thread. Querying an event during one would abort it.
+        self.captures = 0
         self.reset()
+
+    @property
+    def running(self) -> bool:
+        """A forked child stops, but keeps the events, because freeing them would call CUDA."""
+        return bool(current.timed_devices)
 
     def reset(self) -> None:
         current.timed_devices.clear()
-        self.running = False
-        # Graph captures under way on any thread. Querying an event during one would abort it.
-        self.captures = 0
         self._failed = False
         self._device = 0
         self._stream: Any = None
@@ -139,7 +141,7 @@ class DeviceClock:
             self._mark()
         except Exception as error:
             self._fail(error)
-        return self.running
+        return bool(current.timed_devices)
 
     def launched(self, work: object) -> None:
         self._launch, self._open_before_launch = id(work), len(self._open)
@@ -206,7 +208,7 @@ class DeviceClock:
     def look_for_device(self) -> None:
         if not self._failed and (index := main_device()) is not None:
             self._device = index
-            current.timed_devices[:], self.running = used_devices(), True
+            current.timed_devices[:] = used_devices()
 
     def _follow_current_stream(self) -> None:
         self._stream = torch.cuda.current_stream(self._device)
@@ -292,48 +294,15 @@ class DeviceClock:
 clock = DeviceClock()
 
 
-def _stop_in_child() -> None:
-    # The events are kept, because freeing them calls CUDA, which a forked child must not.
-    clock.running = False
-
-
-os.register_at_fork(after_in_child=_stop_in_child)
-
-
-def _before_capture(begin: Callable[..., Any]) -> Callable[..., Any]:
-    @see_through
-    def capture_begin(*args: Any, **kwargs: Any) -> Any:
-        clock.captures += 1
-        try:
-            return begin(*args, **kwargs)
-        except BaseException:
-            clock.captures = max(clock.captures - 1, 0)
-            raise
-
-    return capture_begin
-
-
-def _after_capture(end: Callable[..., Any]) -> Callable[..., Any]:
-    @see_through
-    def capture_end(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return end(*args, **kwargs)
-        finally:
-            clock.captures = max(clock.captures - 1, 0)
-
-    return capture_end
-
-
 def _end_step() -> None:
     if current.session is not None:
         clock.end_step(current.session.step_num, current.session.lap)
 
 
-def install(patches: Patches) -> None:
-    patches.on_undo(clock.reset)
-    patches.wrap(torch.cuda.CUDAGraph, "capture_begin", _before_capture)
-    patches.wrap(torch.cuda.CUDAGraph, "capture_end", _after_capture)
-    patches.on_undo(annotations.before_step_ends(_end_step, current.timed_devices))
-    patches.on_undo(annotations.after_a_break(clock.begin_step))
-    patches.on_undo(annotations.before_stop(lambda seconds: clock.finish()))
+def start_clock(event_type: Any, patch: Patch) -> Any:
+    patch.on_undo(clock.reset)
+    patch.on_undo(annotations.before_step_ends(_end_step, current.timed_devices))
+    patch.on_undo(annotations.after_a_break(clock.begin_step))
+    patch.on_undo(annotations.before_stop(lambda seconds: clock.finish()))
     clock.look_for_device()
+    return event_type

@@ -12,14 +12,14 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable
-from types import FrameType, MethodType, ModuleType
+from types import FrameType, MethodType
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from otelprof._core.guard import guard
-from otelprof._hooks.patching import Patches
+from otelprof._hooks.patching import Patch
 from otelprof._hooks.torch.phases import outermost
 from otelprof._hooks.torch.phases.outermost import FORWARD, OUTERMOST
 from otelprof._hooks.torch.phases.timing import NO_GRAPH_TASK, graph_task, thread
@@ -77,23 +77,21 @@ class _TimedCompiledCall:
         return self.__wrapped__(*args, **kwargs)
 
 
-def _stand_in(patches: Patches, kind: Any) -> None:
-    if not isinstance(vars(kind).get("_call_impl"), _TimedCallImpl):
-        patches.replace(kind, "_call_impl", _TimedCallImpl(kind._call_impl))
-
-
 class _Scout:
     """Watches one step with Python's profiling hook, to learn which modules are outermost."""
 
-    def __init__(self, patches: Patches) -> None:
+    def __init__(self, patch: Patch, on_every_module: Patch) -> None:
         self._stop_asking: Callable[[], None] | None = None
-        self._patches = patches
+        self._patch, self._on_every_module = patch, on_every_module
         self._events_left = 0
         self._compiled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        patches.on_undo(self._release)
+        patch.on_undo(self._release)
 
-    def want(self) -> None:
-        self._stop_asking = self._stop_asking or before_step_ends(self.look)
+    def take_over(self) -> None:
+        """Give `Module` its own function back, and look at the next step."""
+        if self._on_every_module.active:
+            self._on_every_module.undo()
+            self._stop_asking = before_step_ends(self.look)
 
     def look(self) -> None:
         """End the look that is under way, or begin one if the hook is free."""
@@ -110,7 +108,7 @@ class _Scout:
     @see_through
     def _see(self, frame: FrameType, event: str, argument: object) -> None:
         self._events_left -= 1
-        if self._events_left < 0 or not self._patches.active:
+        if self._events_left < 0 or not self._patch.active:
             self._finish()
         elif frame.f_code is _MODULE_CALL and event == "call":
             outermost_call = _is_outermost()
@@ -122,7 +120,9 @@ class _Scout:
         with guard("timing a module"):
             compiled = vars(module).get("_compiled_call_impl")
             if compiled is None:
-                _stand_in(self._patches, type(module))
+                kind = type(module)
+                if not isinstance(vars(kind).get("_call_impl"), _TimedCallImpl):
+                    self._patch.replace(kind, "_call_impl", _TimedCallImpl(kind._call_impl))
             elif not isinstance(compiled, _TimedCompiledCall):
                 vars(module)["_compiled_call_impl"] = _TimedCompiledCall(compiled)
                 self._compiled[id(module)] = module
@@ -141,46 +141,45 @@ class _Scout:
                 vars(module)["_compiled_call_impl"] = timed.__wrapped__
 
 
-def install(patches: Patches) -> None:
-    on_every_module, scout = Patches(), _Scout(patches)
-    patches.on_undo(on_every_module.undo)
+_scouts: list[_Scout] = []
 
-    def make_way() -> None:
-        if on_every_module.active:
-            on_every_module.undo()
-            scout.want()
 
-    def tracing(convert: Callable[..., Any]) -> Callable[..., Any]:
-        def convert_without_us(*args: Any, **kwargs: Any) -> Any:
-            make_way()
-            scout.pause()
-            return convert(*args, **kwargs)
+def time_forward(call_impl: Any, patch: Patch) -> Any:
+    on_every_module = patch.part()
+    _scouts.append(scout := _Scout(patch, on_every_module))
+    patch.on_undo(_scouts.clear)
+    converter = sys.modules.get("torch._dynamo.convert_frame")
+    if converter is not None and converter.input_codes.seen:
+        scout.take_over()
+        scout.look()
+    else:
+        stand_in = outermost.stand_in(vars(Module)["_call_impl"], on_every_module)
+        on_every_module.replace(Module, "_call_impl", stand_in or _TimedCallImpl(call_impl))
+    return call_impl
 
-        return convert_without_us
 
-    def decorating(decorate: Callable[..., Any]) -> Callable[..., Any]:
-        @see_through
-        def decorate_without_us(context: Any, /, *args: Any, **kwargs: Any) -> Any:
-            fn = args[0] if args else None
-            # `module.compile()`: the compiler decides now, from the code's file, where to begin.
-            if type(fn) is MethodType and fn.__func__ is vars(Module)["_call_impl"]:
-                make_way()
-            return decorate(context, *args, **kwargs)
+def before_tracing() -> None:
+    for scout in _scouts:
+        scout.take_over()
+        scout.pause()
 
-        return decorate_without_us
 
-    def watch_decorator(frames: ModuleType) -> None:
-        patches.wrap(frames._TorchDynamoContext, "__call__", decorating)
+def make_way_for_export(trace: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
+    def trace_without_us(*args: Any, **kwargs: Any) -> Any:
+        before_tracing()
+        return trace(*args, **kwargs)
 
-    def watch(converter: ModuleType) -> None:
-        patches.wrap(converter, "_compile", tracing)
-        # Strict export and ahead-of-time compilation begin here instead.
-        patches.wrap(converter, "get_traced_fn", tracing)
-        if converter.input_codes.seen:
-            make_way()
-            scout.look()
+    return trace_without_us
 
-    patches.when_imported("torch._dynamo.convert_frame", watch)
-    patches.when_imported("torch._dynamo.eval_frame", watch_decorator)
-    if on_every_module.active and not outermost.stand_in(on_every_module):
-        _stand_in(on_every_module, Module)
+
+def make_way_for_decorator(decorate: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
+    @see_through
+    def decorate_without_us(context: Any, /, *args: Any, **kwargs: Any) -> Any:
+        fn = args[0] if args else None
+        # `module.compile()`: the compiler decides now, from the code's file, where to begin.
+        if type(fn) is MethodType and fn.__func__ is vars(Module)["_call_impl"]:
+            for scout in _scouts:
+                scout.take_over()
+        return decorate(context, *args, **kwargs)
+
+    return decorate_without_us

@@ -6,13 +6,12 @@ the same result, whichever thread meets it.
 """
 
 import functools
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Module
 
-from otelprof._hooks.patching import Patches
+from otelprof._hooks.patching import Patch
 from otelprof._hooks.torch.phases.timing import NO_GRAPH_TASK, Phase, graph_task, thread
 from otelprof._hooks.torch.uncompiled import see_through
 from otelprof._record.current import current
@@ -28,17 +27,16 @@ def _call_impl(self: Any, /, *args: Any, _otelprof: Any, **kwargs: Any) -> Any:
     return _otelprof(self, args, kwargs)
 
 
-def stand_in(patches: Patches) -> bool:
-    """False if someone else has replaced the function with one that cannot be copied."""
-    real = vars(Module)["_call_impl"]
+def stand_in(real: Any, patch: Patch) -> Any:
+    """`None` if someone else has replaced the function with one that cannot be copied."""
     if type(real) is not FunctionType or real.__closure__ or real.__kwdefaults__:
-        return False
+        return None
     ours, torchs = _call_impl.__code__, real.__code__
     copy = FunctionType(ours, real.__globals__, argdefs=real.__defaults__)
 
     @see_through
     def call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_dynamo_compiling() or not patches.active:
+        if is_dynamo_compiling() or not patch.active:
             return real(module, *args, **kwargs)
         # In a backward pass, a module is an activation checkpoint's recomputation.
         recomputes = graph_task() != NO_GRAPH_TASK
@@ -50,17 +48,18 @@ def stand_in(patches: Patches) -> bool:
                 return real(module, *args, **kwargs)
             return FORWARD.run(real, (module, *args), kwargs)
         finally:
-            if patches.active:
+            if patch.active:
                 copy.__code__ = ours
 
-    def correct(compiler: ModuleType) -> None:
-        # On import, the compiler takes what it finds for torch's own function, and keeps it.
-        if getattr(compiler, "unpatched_nn_module_call_impl", None) is copy:
-            vars(compiler)["unpatched_nn_module_call_impl"] = real
-
-    patches.when_imported("torch._dynamo.utils", correct)
     copy.__kwdefaults__ = {"_otelprof": call}
-    patches.replace(Module, "_call_impl", functools.update_wrapper(copy, real))
     # `module.compile()` keeps the function that it found.
-    patches.on_undo(lambda: setattr(copy, "__code__", torchs))
-    return True
+    patch.on_undo(lambda: setattr(copy, "__code__", torchs))
+    return functools.update_wrapper(copy, real)
+
+
+def correct_compiler(found: Any, patch: Patch) -> Any:
+    """On import, the compiler takes what it finds for torch's own function, and keeps it."""
+    if "_otelprof" in (getattr(found, "__kwdefaults__", None) or ()):
+        # This is not undone, as it is what the compiler would have found without us.
+        setattr(patch.owner, patch.name, found.__wrapped__)
+    return found

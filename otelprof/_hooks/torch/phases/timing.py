@@ -5,22 +5,19 @@ costs microseconds, so the usual path makes as few as it can.
 """
 
 from collections.abc import Callable
-from time import monotonic_ns
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from otelprof._core.guard import pass_on_if_signalled
 from otelprof._core.model import Attributes
-from otelprof._hooks.patching import Patches
+from otelprof._hooks.patching import Patch
 from otelprof._hooks.torch.phases.device import clock
 from otelprof._hooks.torch.uncompiled import see_through, uncompiled
 from otelprof._record.annotations import phase_range
 from otelprof._record.current import current
 from otelprof._record.ranges import Range
 from otelprof._record.tables import tasks_with_lanes, thread_lane
-from otelprof._spool.records import HEAD_BYTES, TIME_SHIFT, WORD_SHIFT
 
 # The phase around one that has begun, and whether the device's clock follows the new one.
 Entry = tuple[str | None, bool]
@@ -51,14 +48,10 @@ class Phase:
         if attributes or lane or tasks_with_lanes or journal is None or not self._begin_tag:
             self._range.begin(attributes, lane)
         else:
-            try:
-                head = monotonic_ns() << TIME_SHIFT | thread.number << WORD_SHIFT | self._begin_tag
-                journal.write(head.to_bytes(HEAD_BYTES, "little"))
-            except Exception as trouble:
-                pass_on_if_signalled(trouble)
-                self._range.begin()
-        on_device = on_device and clock.running and holds_up_the_step() and clock.enter(self.phase)
-        entry = thread.inside, on_device
+            journal.edge(self._begin_tag, thread.number)
+        if not (on_device and current.timed_devices and holds_up_the_step()):
+            on_device = False
+        entry = thread.inside, on_device and clock.enter(self.phase)
         # Last, because a signal's exception can come out of any call.
         thread.inside = self.phase
         return entry
@@ -72,12 +65,7 @@ class Phase:
         if error is not None or lane or tasks_with_lanes or journal is None or not self._end_tag:
             self._range.end(error=error, lane=lane)
         else:
-            try:
-                head = monotonic_ns() << TIME_SHIFT | thread.number << WORD_SHIFT | self._end_tag
-                journal.write(head.to_bytes(HEAD_BYTES, "little"))
-            except Exception as trouble:
-                pass_on_if_signalled(trouble)
-                self._range.end()
+            journal.edge(self._end_tag, thread.number)
 
     @see_through
     def run(
@@ -103,13 +91,13 @@ class Phase:
         return result
 
 
-def timed_as(phase: Phase, patches: Patches) -> Callable[[Any], Any]:
-    """For `Patches.wrap`. A call that is already in the phase gets no range of its own."""
+def timed_as(phase: Phase) -> Callable[[Any, Patch], Any]:
+    """A hook's wrapper. A call that is already in the phase gets no range of its own."""
 
-    def wrapper_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper_of(function: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
         @see_through
         def timed(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or not patches.active or thread.inside == phase.phase:
+            if is_dynamo_compiling() or not patch.active or thread.inside == phase.phase:
                 return function(*args, **kwargs)
             return phase.run(function, args, kwargs)
 

@@ -1,11 +1,10 @@
-"""What is recorded in every step of a JAX job: compilation, and the devices' memory."""
+"""Samples the memory of a JAX job's devices."""
 
 import time
-from collections.abc import Callable
+from typing import Any
 
 from otelprof._hooks.jax import backend
-from otelprof._hooks.jax.compiles import Compiles
-from otelprof._hooks.patching import Patches
+from otelprof._hooks.patching import Patch
 from otelprof._record.annotations import before_step_ends, record_memory
 
 _MEMORY_EVERY_S = 1.0
@@ -29,8 +28,6 @@ class _Memory:
                 record_memory(backend.device_name(device), used, held, peak)
 
 
-def install() -> Callable[[], None]:
-    patches = Patches()
-    patches.on_undo(before_step_ends(_Memory().sample))
-    Compiles(patches).listen()
-    return patches.undo
+def sample_each_step(local_devices: Any, patch: Patch) -> Any:
+    patch.on_undo(before_step_ends(_Memory().sample))
+    return local_devices

@@ -1,0 +1,251 @@
+"""Every hook on torch and the libraries round it. At a step's end they are called in this order."""
+
+import torch
+
+from otelprof._hooks.lifetimes import (
+    LOOP,
+    PHASES,
+    PROFILER,
+    RUN,
+    STEP_IN_BACKWARD,
+    TORCH_PROFILER,
+    TRACE_HANDLER,
+)
+from otelprof._hooks.patching import Hook
+from otelprof._hooks.torch import (
+    export,
+    graphs,
+    handler,
+    kineto,
+    neighbours,
+    record_functions,
+    scatter_gather,
+    windows,
+    workers,
+)
+from otelprof._hooks.torch.optimizers import finder
+from otelprof._hooks.torch.phases import (
+    backward,
+    checkpoint,
+    collectives,
+    compilation,
+    data,
+    device,
+    forward,
+    outermost,
+    sharding,
+)
+
+_PHASES = (PHASES,)
+# The newest version that the tests have run on. For a target that older ones may lack.
+_TESTED = (2, 16)
+# The methods of `ProcessGroup` that not every version has.
+_NEWER_METHODS = ()
+_FSDP1, _FSDP2 = "torch.distributed.fsdp._runtime_utils", "torch.distributed.fsdp._fully_shard"
+
+
+def _step() -> list[Hook]:
+    loader, scope = "torch.utils.data.dataloader", "torch.autograd.profiler:record_function"
+    ranges = "times the optimizer, and records the job's ranges"
+    return [
+        Hook(f"{loader}:_BaseDataLoaderIter.__next__", data.time_fetch, _PHASES, "times data"),
+        Hook(f"{loader}:DataLoader.__iter__", data.time_start, _PHASES, "times starting workers"),
+        Hook("torch.nn:Module._call_impl", forward.time_forward, _PHASES, "times forward"),
+        Hook(
+            "torch.autograd:_engine_run_backward", backward.time_backward, _PHASES, "times backward"
+        ),
+        Hook(f"{scope}.__exit__", record_functions.follow_exit, (PHASES, LOOP), ranges),
+        Hook(f"{scope}.__enter__", record_functions.follow_enter, (PHASES, LOOP), ranges),
+        Hook(
+            "torch.nn:DataParallel.scatter",
+            scatter_gather.trace_parallel_scatter,
+            (PROFILER,),
+            "records scatter",
+        ),
+        Hook(
+            "torch.nn:DataParallel.gather",
+            scatter_gather.trace_parallel_gather,
+            (PROFILER,),
+            "records gather",
+        ),
+    ]
+
+
+def _communication() -> list[Hook]:
+    dist, functional = "torch.distributed", "torch.distributed._functional_collectives"
+    waits, on_device = "times waiting for a collective", "times FSDP's waits on the device"
+    return [
+        Hook(
+            f"{dist}:Reducer.prepare_for_backward",
+            backward.note_reducer,
+            _PHASES,
+            "times DDP's wait",
+        ),
+        Hook(f"{dist}:Work.wait", collectives.time_wait, _PHASES, waits, as_is=True),
+        *(
+            Hook(
+                f"{dist}:ProcessGroup.{method}",
+                collectives.time_launch,
+                _PHASES,
+                "times a collective",
+                since=_TESTED if method in _NEWER_METHODS else (0,),
+                as_is=True,
+            )
+            for method in collectives.METHODS
+        ),
+        Hook(
+            f"{dist}:_broadcast_coalesced",
+            collectives.time_broadcast,
+            _PHASES,
+            "times DDP's broadcast of buffers",
+        ),
+        *(
+            Hook(
+                f"{functional}:AsyncCollectiveTensor.{name}",
+                collectives.time_functional_wait,
+                _PHASES,
+                waits,
+            )
+            for name in ("trigger_wait", "wait")
+        ),
+        *(
+            Hook(f"{_FSDP1}:{name}", sharding.time_wait, _PHASES, on_device)
+            for name in (
+                "_pre_forward_unshard",
+                "_pre_backward_hook",
+                "_post_backward_final_callback",
+            )
+        ),
+        *(
+            Hook(f"{_FSDP2}.{name}", sharding.time_wait, _PHASES, on_device, since=(2, 6))
+            for name in (
+                "_fsdp_param_group:FSDPParamGroup.wait_for_unshard",
+                "_fsdp_param_group:FSDPParamGroup.post_backward",
+                "_fsdp_state:FSDPState._root_post_backward_final_callback",
+            )
+        ),
+        *(
+            Hook(f"{dist}.checkpoint:{name}", checkpoint.time_saver, _PHASES, "times a checkpoint")
+            for name in (
+                "state_dict_saver._save_state_dict",
+                "state_dict_saver.async_save",
+                "async_save",
+            )
+        ),
+    ]
+
+
+def _compiler() -> list[Hook]:
+    dynamo, unhooks = "torch._dynamo", "takes the forward hook out of the compiler's way"
+    return [
+        Hook(
+            f"{dynamo}.convert_frame:_compile", compilation.time_frame, _PHASES, "times compiling"
+        ),
+        Hook(
+            f"{dynamo}.callback:CompilationCallbackHandler.install_callbacks",
+            compilation.time_late_work,
+            _PHASES,
+            "times compiling that is left until first use",
+            since=_TESTED,
+        ),
+        Hook(
+            f"{dynamo}.convert_frame:get_traced_fn",
+            forward.make_way_for_export,
+            _PHASES,
+            unhooks,
+            since=_TESTED,
+        ),
+        Hook(
+            f"{dynamo}.eval_frame:_TorchDynamoContext.__call__",
+            forward.make_way_for_decorator,
+            _PHASES,
+            unhooks,
+        ),
+        Hook(
+            f"{dynamo}.utils:unpatched_nn_module_call_impl",
+            outermost.correct_compiler,
+            _PHASES,
+            unhooks,
+            since=_TESTED,
+        ),
+    ]
+
+
+def _checkpoints() -> list[Hook]:
+    saves = "times a checkpoint"
+    return [
+        Hook("torch.serialization:_open_zipfile_writer", checkpoint.time_archive, _PHASES, saves),
+        Hook("torch.serialization:_legacy_save", checkpoint.time_legacy_save, _PHASES, saves),
+        Hook("safetensors.torch:serialize_file", checkpoint.time_saver, _PHASES, saves),
+        # Lightning has torch save into memory, and then writes the file itself.
+        *(
+            Hook(
+                f"{package}.plugins.io.torch_io:_atomic_save", checkpoint.time_saver, _PHASES, saves
+            )
+            for package in ("lightning.fabric", "lightning_fabric")
+        ),
+    ]
+
+
+def _profiler() -> list[Hook]:
+    stock, inner = "torch.profiler:profile", "torch.autograd.profiler"
+    ours, exports = (TORCH_PROFILER, RUN), (TORCH_PROFILER, TRACE_HANDLER)
+    others, again = "gives way to the job's own profiler", "lets a window be saved twice"
+    follows = "follows a stock profiler's windows"
+    return [
+        Hook(f"{inner}:profile._prepare_trace", neighbours.prepare_second, ours, others),
+        Hook(f"{inner}:profile.__exit__", neighbours.note_exit, ours, others),
+        *(
+            Hook(f"{kind}.__enter__", neighbours.enter_second, ours, others)
+            for kind in (f"{inner}:emit_nvtx", f"{inner}:emit_itt", f"{inner}_legacy:profile")
+        ),
+        Hook(f"{inner}:profile.export_chrome_trace", export.repeat_kineto, exports, again),
+        Hook(f"{stock}.export_chrome_trace", export.repeat_cuspy, exports, again),
+        Hook(
+            "torch._C:_swap_tensor_impl",
+            windows.retry_swap,
+            (TORCH_PROFILER,),
+            "lets tensors be swapped while their shapes are recorded",
+        ),
+        Hook("os:fork", kineto.make_forks_safe, (TORCH_PROFILER,), "lets a forked child exit"),
+        Hook(f"{stock}.start_trace", handler.follow_start, (TRACE_HANDLER,), follows),
+        Hook(f"{stock}.stop_trace", handler.follow_stop, (TRACE_HANDLER,), follows),
+        Hook(f"{stock}.stop", handler.follow_end, (TRACE_HANDLER,), follows),
+    ]
+
+
+def _scripts() -> list[Hook]:
+    steps, optimizer = "finds steps", "torch.optim:Optimizer"
+    return [
+        Hook(f"{optimizer}.profile_hook_step", finder.around_step_hook, (RUN,), steps, as_is=True),
+        Hook(f"{optimizer}.__init__", finder.around_init, (RUN,), steps),
+        Hook("torch.amp:GradScaler.step", finder.around_scaler, (RUN,), steps),
+        Hook("torch.cuda:CUDAGraph.replay", finder.around_replay, (RUN,), steps),
+        Hook("torch.autograd:backward", finder.around_backward, (STEP_IN_BACKWARD,), steps),
+        # `spawn` calls the first of these, and scripts may call the second.
+        *(
+            Hook(f"{module}:start_processes", workers.follow_workers, (RUN,), "records workers")
+            for module in ("torch.multiprocessing.spawn", "torch.multiprocessing")
+        ),
+    ]
+
+
+def _device() -> list[Hook]:
+    """These come last, so that at a step's end the clock sees what the others close."""
+    captures = "keeps out of a graph's capture"
+    return [
+        Hook("torch.cuda:CUDAGraph.capture_begin", graphs.follow_begin, (PHASES, RUN), captures),
+        Hook("torch.cuda:CUDAGraph.capture_end", graphs.follow_end, (PHASES, RUN), captures),
+        Hook("torch._C:_CudaEventBase", device.start_clock, _PHASES, "times phases on the device"),
+    ]
+
+
+HOOKS = (
+    *_step(),
+    *(_communication() if torch.distributed.is_available() else ()),
+    *_compiler(),
+    *_checkpoints(),
+    *_profiler(),
+    *_scripts(),
+    *_device(),
+)

@@ -1,3 +1,0 @@
-"""What the job writes into an XPlane for the reader. Both import it, so it imports nothing."""
-
-STEP_MARKER = "otelprof step"
