@@ -15,7 +15,8 @@ PHASES = Lifetime("a profiler runs with `phases`")
 LOOP = Lifetime("`otelprof run` or a trainer's callback runs")
 RUN = Lifetime("`otelprof run` runs")
 STEP_IN_BACKWARD = Lifetime("`otelprof run` has seen an optimizer step inside a backward pass")
-# These two never end, because users read a profiler's results after it has stopped.
+# These three never end: results are read after a profiler stops, and a trainer can train again.
+TRAINER_CALLBACK = Lifetime("the callback for Hugging Face's `Trainer` has been made")
 TORCH_PROFILER = Lifetime("otelprof has made a torch profiler")
 TRACE_HANDLER = Lifetime("`otlp_trace_handler` has been called")
 JAX_PROFILER = Lifetime("a profiler or trace of `otelprof.jax` runs")

@@ -1,23 +1,88 @@
-"""What hooks tell `otelprof run` about an unmodified script's loop."""
+"""The session of an unmodified script, as the hooks that find its steps drive it."""
 
-from collections.abc import Callable
+import os
+import sys
+from collections.abc import Callable, Mapping
 
-
-class LoopListener:
-    """This one ignores it all."""
-
-    def on_optimizer(self) -> None:
-        """A torch optimizer was made."""
-
-    def on_optimizer_step(self) -> None:
-        """A torch training step has ended."""
-
-    def on_jax_step(self) -> None:
-        """A JAX step annotation is about to begin its step."""
-
-    def in_worker(self, function: Callable[..., object]) -> Callable[..., object]:
-        """What a new worker process runs in place of `function`. It must be picklable."""
-        return function
+from otelprof._hooks.inventory import FRAMEWORKS, SessionHooks
+from otelprof._record.current import current
+from otelprof._record.framework import Framework
+from otelprof._record.schedule import Schedule
+from otelprof._record.session import Session
 
 
-listener = LoopListener()
+class Loop:
+    """`make_windows` is given a framework's name. The first to show a step gets the windows."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        settings: Mapping[str, object],
+        make_windows: Callable[[str], Framework],
+    ) -> None:
+        # Another process or profiler has recorded the steps, so none here is no news.
+        self.handed_over = False
+        self._make_windows = make_windows
+        self._candidates: tuple[str, ...] = ()
+        self._pid = os.getpid()
+        self.session = Session(schedule, settings, SessionHooks(), self._find_framework)
+
+    def start(self) -> None:
+        global _running
+        _running, self._candidates = self, FRAMEWORKS
+        self.session.start(paused=True, ship_start_up=True)
+
+    def stop(self, error: BaseException | None) -> bool:
+        """False if it has stopped already, or belongs to the process that this was forked from."""
+        global _running
+        if _running is not self or os.getpid() != self._pid:
+            return False
+        if error is None:
+            for callback in at_end:
+                callback()
+        _running = None
+        self.session.stop(error)
+        return True
+
+    def lead(self, framework: str) -> Session | None:
+        session = self.session
+        self._candidates = (framework,)
+        if current.session is session:
+            return session
+        if os.getpid() != self._pid:
+            return None
+        if current.session is not None:
+            # While the script's own otelprof profiler runs, ours stops, so no step is sent twice.
+            self.handed_over = True
+            session.stop()
+            return None
+        if not session.running:
+            session.start(paused=True)
+        return session
+
+    def _find_framework(self) -> Framework | None:
+        loaded = (name for name in self._candidates if sys.modules.get(name) is not None)
+        return next(map(self._make_windows, loaded), None)
+
+
+_running: Loop | None = None
+# Called when the script has ended well, for hooks that may still have a step to end.
+at_end: list[Callable[[], None]] = []
+
+
+def session_for(framework: str) -> Session | None:
+    """The session whose steps a hook on this framework may begin and end, if there is one."""
+    return None if _running is None else _running.lead(framework)
+
+
+def end_step(framework: str) -> None:
+    """A step of the script has ended, and the next begins."""
+    if (loop := _running) is None:
+        return
+    was_running = loop.session.running
+    if (session := loop.lead(framework)) is not None and was_running:
+        session.step()
+    else:
+        # Another profiler has recorded this step, and our count must not fall behind.
+        loop.session.step_num += 1
+        loop.session.resume()

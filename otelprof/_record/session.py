@@ -118,6 +118,10 @@ class Session:
         return self._steps.lap_of(self._steps.number)
 
     @property
+    def in_step(self) -> bool:
+        return self._steps.in_step
+
+    @property
     def numbers_own_steps(self) -> bool:
         """The loop has used `begin_step`, so `step` no longer counts."""
         return self._steps.explicit
@@ -221,10 +225,15 @@ class Session:
             steps.done -= 1
         self._at_boundary(self._step_in_full, IDLE if number == steps.number else None)
 
-    def pause(self) -> None:
-        """What follows the last step is not a step. An open window is saved, so it cannot grow."""
+    def pause(self, keep_window: bool = False) -> None:
+        """What follows the last step is not a step. An open window is saved, unless it is kept."""
         if self._steps.mode is COUNTING:
-            self._at_boundary(self._pause)
+            self._at_boundary(self._pause, keep_window)
+
+    def step_and_pause(self, error: BaseException | None = None, ended_ns: int = 0) -> None:
+        """End a loop's last step, now or at an earlier monotonic time. An `error` fails it."""
+        if self._steps.mode is COUNTING:
+            self._at_boundary(self._step_and_pause, error, ended_ns)
 
     def resume(self) -> None:
         """After a pause, begin the next step now."""
@@ -323,12 +332,34 @@ class Session:
             self._steps.number += 1
             self._begin(ended_ns, decision)
 
-    def _pause(self) -> None:
-        if self._steps.take("pause"):
-            self._end(None)
-            if not self.window.has_guest:
-                self.window.move_to(None)
-            self._begin(monotonic_ns(), Decision(ships=self._plan.schedule is None))
+    def _pause(self, keep_window: bool) -> None:
+        steps = self._steps
+        if not steps.take("pause"):
+            return
+        ended_ns = self._end(None)
+        if keep_window:
+            self._extend_window()
+            self._begin(ended_ns, steps.decision._replace(action=self.window.action))
+        else:
+            self._begin_pause()
+
+    def _step_and_pause(self, error: BaseException | None, ended_ns: int) -> None:
+        if self._steps.mode is COUNTING:
+            self._call_step_hooks()
+            self._steps.take("pause")
+            self._end(self._steps.number, error, ended_ns)
+            self._steps.number += 1
+            self._begin_pause()
+
+    def _begin_pause(self) -> None:
+        if not self.window.has_guest:
+            self.window.move_to(None)
+        self._begin(monotonic_ns(), Decision(ships=self._plan.schedule is None))
+
+    def _extend_window(self) -> None:
+        """The step that had begun never was, so a window that it would have ended is not over."""
+        if self.window.action is RECORD_AND_SAVE:
+            self.window.action = RECORD
 
     def _resume(self) -> None:
         if self._steps.take("resume"):
@@ -338,9 +369,8 @@ class Session:
         steps = self._steps
         if steps.mode is NUMBERED and self._opener() is None:
             self._end_step(None)
-        if steps.mode is COUNTING and self.window.action is RECORD_AND_SAVE:
-            # The step that `start` assumed never was, so its window is not over.
-            self.window.action = RECORD
+        if steps.mode is COUNTING:
+            self._extend_window()
         if steps.mode is NUMBERED:
             return False
         self._opener = opener
@@ -377,7 +407,7 @@ class Session:
         if not self._steps.in_step:
             self._begin(self._end(None))
 
-    def _end(self, number: int | None, error: BaseException | None = None) -> int:
+    def _end(self, number: int | None, error: BaseException | None = None, at_ns: int = 0) -> int:
         """End the current period, as step `number` or as work outside any step."""
         steps, recording = self._steps, self._recording
         steps.forbid_short_records()
@@ -385,7 +415,7 @@ class Session:
             thread_lane.inside = None  # Left set if a signal's exception cut a phase's end short.
         if self.window.number:
             self.window.leave_step()
-        now = monotonic_ns()
+        now = at_ns or monotonic_ns()
         self._follows_step = number is not None
         if not self._identified and (number is not None or not self.running):
             # By the first step's end, the job has made its process group and its imports.
@@ -443,7 +473,7 @@ class Session:
         if number is not None and (moved or not self._follows_step) and leads:
             for callback in current.break_callbacks:
                 callback()
-        if number is not None and windows.number:
+        if number is not None and (windows.number or windows.action is not NONE):
             windows.enter_step(number)
 
     def _decide(self, number: int | None, steps_done: int) -> Decision:

@@ -59,6 +59,8 @@ class Windows:
         self._has_file = False
         self._bytes_before_forward = 0
         self._why_no_kernels: str | None = None
+        # Why the window was cut short outside any step, for the next step to show.
+        self._cut_between_steps: str | None = None
         self._bridge: Bridge | None = None
         self._step_handle: Any = None
 
@@ -112,7 +114,10 @@ class Windows:
         if self._thread is not None and self._framework is not None:
             with guard("marking a step"):
                 self._step_handle = self._framework.enter_step(number)
-        if self._why_no_kernels is not None:
+        if (why := self._cut_between_steps) is not None:
+            self._cut_between_steps = None
+            self._annotate(names.WINDOW_CUT_SHORT, why)
+        if self.number and self._why_no_kernels is not None:
             self._annotate(names.KERNELS_UNTRACED, self._why_no_kernels)
 
     def leave_step(self) -> None:
@@ -145,6 +150,7 @@ class Windows:
             self._stop()
             if self._loss is None:
                 self._annotate(names.WINDOW_CUT_SHORT, why)
+                self._cut_between_steps = None if self._steps.in_step else why
                 warn(f"a window was cut short because {why}. What it recorded ships{advice}")
             # The user's handler waits for the schedule: it may be in step with other ranks.
             self._save()

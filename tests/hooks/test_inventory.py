@@ -15,7 +15,14 @@ from otelprof._hooks import inventory
 from otelprof._hooks.lifetimes import PHASES, PROFILER
 from otelprof._hooks.patching import Hook, Patch
 
-HOOKS = [hook for hooks in inventory.hooks_by_library().values() for hook in hooks]
+# These two are too heavy to install for a test.
+ABSENT = ("deepspeed", "megatron")
+HOOKS = [
+    hook
+    for hooks in inventory.hooks_by_library().values()
+    for hook in hooks
+    if not hook.module.startswith(ABSENT)
+]
 
 
 def place_of(hook):

@@ -79,7 +79,7 @@ def test_a_captured_optimizer_steps_when_its_graph_is_replayed(jobs):
             def capture_end(self): pass
             def replay(self): print("replay", end=" ")
         torch.cuda.CUDAGraph = Graph
-        loop.listener.on_optimizer_step = lambda: print("step", end=" ")
+        loop.end_step = lambda framework: print("step", end=" ")
         inventory.hold(Graph, lifetimes.RUN)
         optimizers = [torch.optim.SGD([torch.ones(1)]) for _ in range(2)]
         whole, other = Graph(), Graph()

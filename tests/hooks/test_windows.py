@@ -25,9 +25,11 @@ LONG_EVALUATION = """
         model = torch.nn.Linear(4, 4)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         for step in range(9):
-            with torch.profiler.record_function("work"), torch.no_grad():
-                for _ in range(20_000 if step == 5 else 1):
+            with torch.no_grad():
+                for _ in range(20_000 if step == 5 else 0):
                     model(torch.ones(4))
+            model(torch.ones(4)).sum().backward()
+            with torch.profiler.record_function("work"):
                 print(step, torch.autograd._profiler_enabled())
             optimizer.step()
     train() if sys.argv[1] == "main" else threading.Thread(target=train).start()

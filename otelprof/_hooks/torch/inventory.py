@@ -2,6 +2,7 @@
 
 import torch
 
+from otelprof._hooks import workers
 from otelprof._hooks.lifetimes import (
     LOOP,
     PHASES,
@@ -10,6 +11,7 @@ from otelprof._hooks.lifetimes import (
     STEP_IN_BACKWARD,
     TORCH_PROFILER,
     TRACE_HANDLER,
+    TRAINER_CALLBACK,
 )
 from otelprof._hooks.patching import Hook
 from otelprof._hooks.torch import (
@@ -20,8 +22,8 @@ from otelprof._hooks.torch import (
     neighbours,
     record_functions,
     scatter_gather,
+    trainers,
     windows,
-    workers,
 )
 from otelprof._hooks.torch.optimizers import finder
 from otelprof._hooks.torch.phases import (
@@ -50,6 +52,10 @@ def _step() -> list[Hook]:
     return [
         Hook(f"{loader}:_BaseDataLoaderIter.__next__", data.time_fetch, _PHASES, "times data"),
         Hook(f"{loader}:DataLoader.__iter__", data.time_start, _PHASES, "times starting workers"),
+        *(
+            Hook(f"{module}:Queue.get", data.time_queue, _PHASES, "times waiting for a prefetcher")
+            for module in ("queue", "multiprocessing.queues")
+        ),
         Hook("torch.nn:Module._call_impl", forward.time_forward, _PHASES, "times forward"),
         Hook(
             "torch.autograd:_engine_run_backward", backward.time_backward, _PHASES, "times backward"
@@ -157,9 +163,9 @@ def _compiler() -> list[Hook]:
         ),
         Hook(
             f"{dynamo}.eval_frame:_TorchDynamoContext.__call__",
-            forward.make_way_for_decorator,
-            _PHASES,
-            unhooks,
+            forward.follow_decorator,
+            (PHASES, RUN),
+            f"{unhooks}, and sees a compiled call end",
         ),
         Hook(
             f"{dynamo}.utils:unpatched_nn_module_call_impl",
@@ -222,6 +228,35 @@ def _scripts() -> list[Hook]:
         Hook("torch.amp:GradScaler.step", finder.around_scaler, (RUN,), steps),
         Hook("torch.cuda:CUDAGraph.replay", finder.around_replay, (RUN,), steps),
         Hook("torch.autograd:backward", finder.around_backward, (STEP_IN_BACKWARD,), steps),
+        *(
+            Hook(target, finder.around_engine, (RUN,), steps)
+            for target in (
+                "deepspeed.runtime.engine:DeepSpeedEngine._take_model_step",
+                "megatron.core.optimizer.optimizer:MixedPrecisionOptimizer.step",
+                "megatron.core.optimizer.optimizer:ChainedOptimizer.step",
+            )
+        ),
+        Hook(
+            "transformers.trainer_callback:CallbackHandler.call_event",
+            trainers.follow_transformers,
+            (RUN,),
+            steps,
+        ),
+        Hook(
+            "transformers.trainer:Trainer.train",
+            trainers.follow_train,
+            (RUN, TRAINER_CALLBACK),
+            "sees training fail",
+        ),
+        *(
+            Hook(
+                f"{package}.trainer.call:_call_callback_hooks",
+                trainers.follow_lightning,
+                (RUN,),
+                steps,
+            )
+            for package in ("lightning.pytorch", "pytorch_lightning")
+        ),
         # `spawn` calls the first of these, and scripts may call the second.
         *(
             Hook(f"{module}:start_processes", workers.follow_workers, (RUN,), "records workers")

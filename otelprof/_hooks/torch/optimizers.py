@@ -5,33 +5,36 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from otelprof._core.frames import uncounted
 from otelprof._core.guard import guard
-from otelprof._core.threads import is_main_thread
-from otelprof._hooks import inventory, loop
+from otelprof._hooks import inventory
 from otelprof._hooks.lifetimes import STEP_IN_BACKWARD
 from otelprof._hooks.patching import Patch
 from otelprof._hooks.torch import graphs
 from otelprof._hooks.torch.rounds import Rounds
-from otelprof._hooks.torch.uncompiled import see_through
+from otelprof._hooks.torch.steps import steps
+from otelprof._hooks.torch.uncompiled import compiler_is_watching, see_through
 from otelprof._record.compiling import compiling, outside_graph
 from otelprof._record.tables import thread_lane
 
 _WAITING = ("threading", "queue", "selectors", "concurrent.futures.thread", "multiprocessing.pool")
 _LOADERS = "torch.utils.data"
+_MAX_KEYS = 1024
+
+
+def _parameters(optimizer: Any) -> Iterator[Any]:
+    for group in getattr(optimizer, "param_groups", ()):
+        yield from group["params"]
 
 
 def _key_of(optimizer: Any) -> int:
     """An optimizer is known by its first parameter, so a wrapper or a successor is the same one."""
-    for group in getattr(optimizer, "param_groups", ()):
-        for parameter in group["params"]:
-            return id(parameter)
-    return id(optimizer)
+    return id(next(_parameters(optimizer), optimizer))
 
 
 class _Nesting(threading.local):
@@ -39,15 +42,19 @@ class _Nesting(threading.local):
 
 
 class StepFinder:
-    """Tells the loop's listener when an optimizer is made, and when a step has ended.
+    """Tells `steps` when an optimizer is made, and when a step has ended.
 
     We wrap `step` instead of using torch's hooks, which run inside its `record_function`, run
     again for each inner optimizer, and do not run for a step that a `GradScaler` skips.
     """
 
     def __init__(self) -> None:
-        self._keys: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._rounds = Rounds(lambda: set(self._keys.values()))
+        self._keys: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+        # Each optimizer has the keys with which it has stepped, and until then its first one.
+        self._have_stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._rounds = Rounds(lambda: set().union(*self._keys.values()))
+        self._sees_skips = False
+        steps.may_be_skipped = self._may_be_skipped
         self._thread = 0
         self._inside = _Nesting()
         self._stepped_in_backward = False
@@ -73,6 +80,24 @@ class StepFinder:
     def around_scaler(self, step: Any, patch: Patch) -> Any:
         return self._around(step, optimizer_at=1)
 
+    def around_engine(self, step: Any, patch: Patch) -> Any:
+        """DeepSpeed's and Megatron's own step, which calls no optimizer after an overflow."""
+
+        @see_through
+        def step_and_tell(*args: Any, **kwargs: Any) -> Any:
+            depth, self._sees_skips = self._inside.depth, True
+            try:
+                self._inside.depth = depth + 1
+                outcome = step(*args, **kwargs)
+            finally:
+                self._inside.depth = depth
+            with guard("finding steps"):
+                if not depth and self._counts() and not _repeats_last_step():
+                    steps.end_step()
+            return outcome
+
+        return step_and_tell
+
     def around_replay(self, replay: Any, patch: Patch) -> Any:
         @see_through
         def replay_and_tell(graph: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -95,11 +120,12 @@ class StepFinder:
             if self is None:  # This is a pickled copy.
                 return step(*args, **kwargs)
             optimizer = args[optimizer_at] if len(args) > optimizer_at else kwargs.get("optimizer")
-            depth = None if self._compiling() else self._inside.depth
+            traced = self._compiling()
+            depth = None if traced else self._inside.depth
             try:
                 self._call(self._enter, optimizer)
                 outcome = step(*args, **kwargs)
-                self._call(self._leave, optimizer)
+                self._call(self._leave, optimizer, traced)
             finally:
                 if depth is not None:
                     self._inside.depth = depth
@@ -111,18 +137,20 @@ class StepFinder:
 
     def _made(self, optimizer: Any) -> None:
         with guard("noticing an optimizer"):
-            self._keys[optimizer] = _key_of(optimizer)
-            if is_main_thread():
-                loop.listener.on_optimizer()
+            self._keys[optimizer] = {_key_of(optimizer)}
+            steps.begin_training()
 
     def _enter(self, optimizer: Any) -> None:
         depth = self._inside.depth
         self._inside.depth = depth + 1
         with guard("finding steps"):
-            if not depth and self._counts() and self._rounds.ends_before(_key_of(optimizer)):
-                loop.listener.on_optimizer_step()
+            if depth or not self._counts() or _repeats_last_step():
+                return
+            if self._rounds.ends_before(_key_of(optimizer)):
+                steps.end_step()
+                steps.has_work = True  # The round that begins here is no repeat.
 
-    def _leave(self, optimizer: Any) -> None:
+    def _leave(self, optimizer: Any, traced: bool) -> None:
         self._inside.depth = depth = max(self._inside.depth - 1, 0)
         if depth:
             return
@@ -131,16 +159,40 @@ class StepFinder:
                 graphs.capturing.append(_key_of(optimizer))
             elif _in_backward():
                 self._end_after_backward()
-            elif self._counts() and self._rounds.ends_after(_key_of(optimizer)):
-                loop.listener.on_optimizer_step()
+            elif not steps.sees_backward and _is_making_state():
+                steps.begin_again()
+            elif self._counts():
+                self._stepped(optimizer, traced or compiler_is_watching())
+
+    def _stepped(self, optimizer: Any, inside_compiled: bool) -> None:
+        key = _key_of(optimizer)
+        if (keys := self._keys.get(optimizer)) is not None and key not in keys:
+            # ZeRO steps one optimizer once for each group, with parameters of its own making.
+            if optimizer not in self._have_stepped or len(keys) >= _MAX_KEYS:
+                keys.clear()
+            keys.add(key)
+        if keys is not None:
+            self._have_stepped.add(optimizer)
+        if _repeats_last_step():
+            self._rounds.extend_last(key)
+        elif self._rounds.ends_after(key):
+            steps.end_step(inside_compiled)
+
+    def _may_be_skipped(self) -> bool:
+        """Either the gradients were thrown away, or a mixed-precision wrapper holds them."""
+        if self._sees_skips or self._rounds.has_begun:
+            return False
+        parameters = [one for each in self._have_stepped for one in _parameters(each)]
+        are_copies = all(type(one) is torch.Tensor for one in parameters)
+        return bool(parameters) and (are_copies or all(one.grad is None for one in parameters))
 
     def _replayed(self, keys: list[int]) -> None:
         with guard("finding steps"):
             for key in keys if self._counts() else ():
                 if self._rounds.ends_before(key):
-                    loop.listener.on_optimizer_step()
+                    steps.end_step()
                 if self._rounds.ends_after(key):
-                    loop.listener.on_optimizer_step()
+                    steps.end_step()
 
     def _counts(self) -> bool:
         """Steps are those of one thread at a time. Another takes over once that one is done."""
@@ -169,7 +221,18 @@ class StepFinder:
         with guard("finding steps"):
             if self._stepped_in_backward and self._counts():
                 self._stepped_in_backward = False
-                loop.listener.on_optimizer_step()
+                steps.end_step()
+
+
+def _repeats_last_step() -> bool:
+    """Nothing has happened since the last step ended, in a loop whose work we can see."""
+    return steps.sees_backward and not steps.has_work
+
+
+def _is_making_state() -> bool:
+    """`get_state_dict` steps an optimizer that has no state yet, to make it allocate some."""
+    callers = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_name == "_init_optim_state" for frame, _ in callers)
 
 
 def _in_backward() -> bool:

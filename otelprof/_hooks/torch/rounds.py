@@ -16,6 +16,14 @@ class Rounds:
         self._closer: Hashable | None = None
         self._stepped: dict[Hashable, None] = {}
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._stepped)
+
+    def extend_last(self, optimizer: Hashable) -> None:
+        """`optimizer` has stepped straight after a round's end, so it is that round's last."""
+        self._closer = optimizer
+
     def ends_before(self, optimizer: Hashable) -> bool:
         """`optimizer` is about to step."""
         if optimizer not in self._stepped:

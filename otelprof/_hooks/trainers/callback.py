@@ -21,10 +21,10 @@ class TrainerProfiler:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_session": None}
 
-    def start(self, steps_done: int) -> None:
+    def start(self, first_step: int) -> None:
         self.stop()
         settings, torch_options = split_options(self._options)
-        settings["start_step"] = self._checked_start_step or steps_done
+        settings["start_step"] = self._checked_start_step or first_step
         windows = LoopWindows(torch_options)
         self._session = Session(self._schedule, settings, SessionHooks(LOOP), lambda: windows)
         self._session.start(paused=True)

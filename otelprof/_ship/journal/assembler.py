@@ -297,7 +297,7 @@ def _take_over_batch(step: Period, before: Period) -> None:
         elif item.label.phase == "forward":
             # An evaluation's batches are its own. A lone one was being prepared, as by a teacher.
             lone = before.sums.get(names.BATCH_ELEMENTS) == before.largest_batch
-            if step.earlier_data_ns or lone:
+            if lone and not step.earlier_data_ns:
                 _add_attributes(step, before.last_batch, add=True)
             return
     step.attributes, step.sums = before.attributes | step.attributes, before.sums | step.sums

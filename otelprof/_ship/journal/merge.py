@@ -75,6 +75,10 @@ class _Merger:
         if self._cut and (marker := steps.get(self._cut.serial)):
             marker.end_ns = max(marker.end_ns, self._cut.end_ns + self._offset_ns)
         for period in self._periods:
+            # A loop's last step may be ended in hindsight, long before its marker is.
+            ended_ns, marker = period.end_ns + self._offset_ns, steps.get(period.serial)
+            if marker and marker.start_ns < ended_ns < marker.end_ns - _TOLERANCE_NS:
+                marker.end_ns = ended_ns
             self._unfold(period, copies)
         if own_steps:
             window.steps = [
@@ -145,6 +149,12 @@ class _Merger:
             (p, paired[p.serial])
             for p in self._periods
             if p.serial in paired and p is not self._cut
+        ]
+        # A marker lies inside its step, so one that is longer says nothing of the clocks.
+        pairs = [
+            (p, s)
+            for p, s in pairs
+            if s.end_ns - s.start_ns <= p.end_ns - p.start_ns + _TOLERANCE_NS
         ]
         self._offset_ns = _line_up(list(pairs), self._offset_ns)
         return paired

@@ -1,5 +1,7 @@
 """Donation, debug prints, a trace of the job's own, and pickles of JAX's names."""
 
+import io
+import pickle
 import tempfile
 
 import cloudpickle
@@ -23,7 +25,13 @@ for step in range(10):
             with tempfile.TemporaryDirectory() as folder, jax.profiler.trace(folder):
                 (x + 1).block_until_ready()
     jax.effects_barrier()
-print(
-    b"otelprof._" in cloudpickle.dumps(update),
-    b"otelprof._" in cloudpickle.dumps(annotate_function),
-)
+
+
+class WithoutOtelprof(pickle.Unpickler):
+    def find_class(self, module, name):
+        assert not module.startswith("otelprof"), module
+        return super().find_class(module, name)
+
+
+for function in (update, annotate_function):
+    print(WithoutOtelprof(io.BytesIO(cloudpickle.dumps(function))).load().__name__)

@@ -15,8 +15,11 @@ from torch.compiler import is_dynamo_compiling
 from otelprof._core import attributes as names
 from otelprof._core.guard import guard
 from otelprof._core.model import Attributes
+from otelprof._hooks.lifetimes import RUN
 from otelprof._hooks.patching import Patch
+from otelprof._hooks.torch.phases import batches
 from otelprof._hooks.torch.phases.timing import NO_GRAPH_TASK, Entry, Phase, graph_task, thread
+from otelprof._hooks.torch.steps import steps
 from otelprof._hooks.torch.uncompiled import see_through, uncompiled
 from otelprof._record.annotations import before_step_ends
 from otelprof._record.current import current
@@ -109,15 +112,21 @@ def time_backward(run: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
             return run(*args, **kwargs)
         if thread.inside in _NOT_THE_JOBS or graph_task() != NO_GRAPH_TASK:
             return run(*args, **kwargs)
+        if RUN.holders:
+            steps.before_backward()
+        if batches.waiting:
+            batches.before_backward()
         function = run
         if _expecting and args and kwargs.get("accumulate_grad"):
             function, args = _run_and_wait, (run, *args)
-        if current.bridge is None or current.session is None:
-            return _BACKWARD.run(function, args, kwargs)
-        window = current.session.window
-        window.before_backward()
+        session = None if current.bridge is None else current.session
+        if session is not None:
+            session.window.before_backward()
         result = _BACKWARD.run(function, args, kwargs)
-        window.after_backward()
+        if session is not None:
+            session.window.after_backward()
+        if RUN.holders:
+            steps.after_work()
         return result
 
     return run_backward

@@ -1,87 +1,39 @@
-"""The wait for a `DataLoader`, and the shapes and size of what it gave the step."""
+"""The data phase: the wait for a `DataLoader`, or for a queue that a thread fills with batches."""
 
-import functools
-import math
 from collections.abc import Callable
+from time import monotonic_ns
 from typing import Any
 
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from otelprof._core import attributes as names
-from otelprof._core.guard import guard, pass_on_if_signalled
-from otelprof._core.model import Attributes
+from otelprof._core.guard import guard
+from otelprof._core.threads import get_ident
+from otelprof._hooks.lifetimes import RUN
 from otelprof._hooks.patching import Patch
+from otelprof._hooks.torch.phases import batches
+from otelprof._hooks.torch.phases.batches import Source
 from otelprof._hooks.torch.phases.timing import Phase, thread, timed_as
+from otelprof._hooks.torch.steps import steps
 from otelprof._hooks.torch.uncompiled import see_through, uncompiled
-from otelprof._record.annotations import encode_counts
+from otelprof._record.annotations import before_step_ends, record_interval
 from otelprof._record.current import current
-from otelprof._record.values import leaves_of
 
 _DATA = Phase("data")
-_MAX_TENSORS = 64
+_SOURCE = "_otelprof_source"
 
-_Shapes = tuple[tuple[int, ...], ...]
+# Whether a thread has read a loader for the loop. Then a queue's batches are counted already.
+_has_loader_thread = False
 
-
-def _shapes_in(batch: Any) -> _Shapes:
-    kind = type(batch)
-    items = batch.values() if kind is dict else batch if kind in (list, tuple) else (batch,)
-    shapes: _Shapes = ()
-    try:
-        for item in items:
-            if type(item) is not Tensor or len(shapes) == _MAX_TENSORS:
-                return _shapes_in_any(batch)
-            shapes += (item.shape,)
-    except RuntimeError as error:  # A nested tensor has no one shape.
-        pass_on_if_signalled(error)
-        return _shapes_in_any(batch)
-    return shapes
-
-
-def _shapes_in_any(batch: object) -> _Shapes:
-    shapes = []
-    for leaf in leaves_of(batch):
-        if hasattr(type(leaf), "shape") and not getattr(leaf, "is_nested", False):
-            shape = leaf.shape  # type: ignore[attr-defined]
-            if isinstance(shape, tuple) and all(type(size) is int for size in shape):
-                shapes.append(tuple(shape))
-    return tuple(shapes[:_MAX_TENSORS])
-
-
-class _Size:
-    __slots__ = ("batch_size", "note", "shapes")
-
-    def __init__(self, shapes: _Shapes, batch_size: int | None) -> None:
-        self.shapes, self.batch_size = shapes, batch_size
-        leading = next((shape[:2] for shape in shapes if shape), (0,))
-        # A time-major batch has its samples along the second dimension.
-        samples = batch_size if batch_size and batch_size in leading else leading[0]
-        counts: Attributes = (
-            (names.BATCH_SHAPES, tuple(f"[{','.join(map(str, shape))}]" for shape in shapes)),
-            (names.BATCH_ELEMENTS, sum(map(math.prod, shapes))),
-        )
-        self.note = encode_counts((*counts, (names.SAMPLES, samples)) if samples else counts)
-
-
-_size_of = functools.lru_cache(maxsize=256)(_Size)
-_latest = _Size((), None)
+time_start = timed_as(_DATA)
 
 
 @uncompiled
-def _note_batch(batch: object, iterator: Any) -> None:
-    """At once, so that a step that hangs or runs out of memory shows what it was given."""
-    global _latest
-    try:
-        if (journal := current.journal) is not None and (shapes := _shapes_in(batch)):
-            given = getattr(iterator._index_sampler, "batch_size", None)
-            size, batch_size = _latest, given if type(given) is int else None
-            if shapes != size.shapes or batch_size != size.batch_size:
-                size = _latest = _size_of(shapes, batch_size)
-            journal.repeat(size.note)
-    except Exception:
-        with guard("reading a batch's shapes"):
-            raise
+def _source_of(iterator: Any) -> Source:
+    global _has_loader_thread
+    _has_loader_thread |= thread.ident != current.stepping_thread
+    batch_size = getattr(getattr(iterator, "_index_sampler", None), "batch_size", None)
+    source = vars(iterator)[_SOURCE] = Source(batch_size)
+    return source
 
 
 def time_fetch(fetch: Callable[[Any], Any], patch: Patch) -> Callable[[Any], Any]:
@@ -91,11 +43,50 @@ def time_fetch(fetch: Callable[[Any], Any], patch: Patch) -> Callable[[Any], Any
             return fetch(iterator)
         if thread.inside == "data":  # A data set that reads from a loader of its own.
             return fetch(iterator)
-        batch = _DATA.run(fetch, (iterator,), {})
-        _note_batch(batch, iterator)
+        source = iterator.__dict__.get(_SOURCE) or _source_of(iterator)
+        if RUN.holders:
+            steps.before_fetch(iterator)
+        try:
+            batch = _DATA.run(fetch, (iterator,), {})
+        except StopIteration:
+            source.end()
+            if RUN.holders:
+                steps.after_fetch(iterator, exhausted=True)
+            raise
+        source.add(batch)
+        if RUN.holders:
+            steps.after_fetch(iterator, exhausted=False)
         return batch
 
+    patch.on_undo(batches.waiting.clear)
+    patch.on_undo(before_step_ends(batches.end_step, batches.waiting))
     return next_batch
 
 
-time_start = timed_as(_DATA)
+def time_queue(get: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
+    @see_through
+    def get_batch(queue: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not patch.active or current.journal is None:
+            return get(queue, *args, **kwargs)
+        # Not `thread`, which would give a lane to every thread that reads any queue.
+        if get_ident() != current.stepping_thread or thread.inside is not None:
+            return get(queue, *args, **kwargs)
+        is_known, began_ns = _SOURCE in vars(queue), monotonic_ns()
+        item = _DATA.run(get, (queue, *args), kwargs) if is_known else get(queue, *args, **kwargs)
+        _note_item(queue, item, 0 if is_known else began_ns)
+        return item
+
+    return get_batch
+
+
+@uncompiled
+def _note_item(queue: object, item: object, untimed_since_ns: int) -> None:
+    with guard("reading a queue's batch"):
+        if untimed_since_ns:
+            if not batches.arrays_in(item):
+                return
+            # Only now do we know that this was a wait for data.
+            record_interval("phase: data", "other", monotonic_ns() - untimed_since_ns, phase="data")
+            vars(queue)[_SOURCE] = Source()
+        if not _has_loader_thread:
+            vars(queue)[_SOURCE].add(item)

@@ -19,10 +19,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from otelprof._core.guard import guard
+from otelprof._hooks.lifetimes import RUN
 from otelprof._hooks.patching import Patch
 from otelprof._hooks.torch.phases import outermost
-from otelprof._hooks.torch.phases.outermost import FORWARD, OUTERMOST
+from otelprof._hooks.torch.phases.outermost import OUTERMOST, run_forward
 from otelprof._hooks.torch.phases.timing import NO_GRAPH_TASK, graph_task, thread
+from otelprof._hooks.torch.steps import steps
 from otelprof._hooks.torch.uncompiled import compiler_is_watching, see_through, uncompiled
 from otelprof._record.annotations import before_step_ends
 
@@ -58,14 +60,14 @@ class _TimedCallImpl:
 
     @see_through
     def _timed(self, /, *args: Any, **kwargs: Any) -> Any:
-        return FORWARD.run(self._function, args, kwargs)
+        return run_forward(args[0], self._function, args, kwargs)
 
 
 class _TimedCompiledCall:
     """Stands in for what `module.compile()` left on a module, which goes round `_call_impl`."""
 
-    def __init__(self, compiled: Callable[..., Any]) -> None:
-        self.__wrapped__ = compiled
+    def __init__(self, module: Any, compiled: Callable[..., Any]) -> None:
+        self._module, self.__wrapped__ = weakref.ref(module), compiled
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("__wrapped__"), name)
@@ -73,7 +75,7 @@ class _TimedCompiledCall:
     @see_through
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling() and _is_outermost():
-            return FORWARD.run(self.__wrapped__, args, kwargs)
+            return run_forward(self._module(), self.__wrapped__, args, kwargs)
         return self.__wrapped__(*args, **kwargs)
 
 
@@ -124,7 +126,7 @@ class _Scout:
                 if not isinstance(vars(kind).get("_call_impl"), _TimedCallImpl):
                     self._patch.replace(kind, "_call_impl", _TimedCallImpl(kind._call_impl))
             elif not isinstance(compiled, _TimedCompiledCall):
-                vars(module)["_compiled_call_impl"] = _TimedCompiledCall(compiled)
+                vars(module)["_compiled_call_impl"] = _TimedCompiledCall(module, compiled)
                 self._compiled[id(module)] = module
 
     @uncompiled
@@ -172,7 +174,12 @@ def make_way_for_export(trace: Callable[..., Any], patch: Patch) -> Callable[...
     return trace_without_us
 
 
-def make_way_for_decorator(decorate: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
+@uncompiled
+def _around_compiled_call() -> Callable[[], None]:
+    return steps.end_deferred_step
+
+
+def follow_decorator(decorate: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
     @see_through
     def decorate_without_us(context: Any, /, *args: Any, **kwargs: Any) -> Any:
         fn = args[0] if args else None
@@ -180,6 +187,10 @@ def make_way_for_decorator(decorate: Callable[..., Any], patch: Patch) -> Callab
         if type(fn) is MethodType and fn.__func__ is vars(Module)["_call_impl"]:
             for scout in _scouts:
                 scout.take_over()
+        # A context calls each of these as it is entered, and their results as it is left.
+        hooks = getattr(context, "enter_exit_hooks", None)
+        if RUN.holders and hooks is not None and _around_compiled_call not in hooks:
+            hooks.append(_around_compiled_call)
         return decorate(context, *args, **kwargs)
 
     return decorate_without_us

@@ -11,14 +11,30 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from otelprof._hooks.lifetimes import RUN
 from otelprof._hooks.patching import Patch
+from otelprof._hooks.torch.phases import batches
 from otelprof._hooks.torch.phases.timing import NO_GRAPH_TASK, Phase, graph_task, thread
+from otelprof._hooks.torch.steps import steps
 from otelprof._hooks.torch.uncompiled import see_through
 from otelprof._record.current import current
 
-FORWARD = Phase("forward")
+_FORWARD = Phase("forward")
 # An optimizer's closure runs the model. Under any other phase, a module is that phase's work.
 OUTERMOST = (None, "optimizer")
+
+
+@see_through
+def run_forward(module: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make an outermost call of a module."""
+    if RUN.holders:
+        steps.before_forward(module)
+    if batches.waiting:
+        batches.before_forward(args, kwargs)
+    result = _FORWARD.run(function, args, kwargs)
+    if RUN.holders:
+        steps.after_work()
+    return result
 
 
 @see_through
@@ -46,7 +62,7 @@ def stand_in(real: Any, patch: Patch) -> Any:
             copy.__code__ = torchs
             if recomputes or thread.inside not in OUTERMOST:
                 return real(module, *args, **kwargs)
-            return FORWARD.run(real, (module, *args), kwargs)
+            return run_forward(module, real, (module, *args), kwargs)
         finally:
             if patch.active:
                 copy.__code__ = ours

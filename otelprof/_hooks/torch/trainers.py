@@ -1,0 +1,85 @@
+"""Under `otelprof run`, lets Hugging Face's `Trainer` and Lightning lead the steps.
+
+We listen where they call their callbacks. A callback of ours would show in their lists and state.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from otelprof._core.guard import guard
+from otelprof._hooks import loop
+from otelprof._hooks.lifetimes import RUN
+from otelprof._hooks.patching import Patch
+from otelprof._hooks.torch.steps import steps
+from otelprof._hooks.torch.trainer_events import LightningEvents, TransformersEvents
+from otelprof._hooks.torch.uncompiled import see_through
+
+
+class _LoopStepper:
+    def start(self, first_step: int) -> None:
+        steps.begin_training(first_step)
+        steps.trainer_leads = True
+
+    def step(self) -> None:
+        if steps.trainer_leads:
+            loop.end_step("torch")
+
+    def pause(self) -> None:
+        if steps.trainer_leads and (session := loop.session_for("torch")) is not None:
+            session.pause()
+
+    def resume(self) -> None:
+        if steps.trainer_leads and (session := loop.session_for("torch")) is not None:
+            session.resume()
+
+    def stop(self, error: BaseException | None = None) -> None:
+        if steps.trainer_leads:
+            steps.end_training(error)
+
+
+_transformers, _lightning = TransformersEvents(_LoopStepper()), LightningEvents(_LoopStepper())
+
+
+def _tell(events: object, event: str, *args: Any, **kwargs: Any) -> None:
+    if (method := getattr(events, event, None)) is not None:
+        with guard("following a trainer"):
+            method(*args, **kwargs)
+
+
+def follow_transformers(call_event: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
+    @see_through
+    def call_and_tell(
+        handler: Any, event: str, args: Any, state: Any, *more: Any, **kw: Any
+    ) -> Any:
+        control = call_event(handler, event, args, state, *more, **kw)
+        _tell(_transformers, event, args, state, control)
+        return control
+
+    return call_and_tell
+
+
+def follow_train(train: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
+    @see_through
+    def train_and_tell(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return train(trainer, *args, **kwargs)
+        except BaseException as error:
+            callbacks = getattr(getattr(trainer, "callback_handler", None), "callbacks", ())
+            for events in (*callbacks, *((_transformers,) if RUN.holders else ())):
+                if isinstance(events, TransformersEvents):
+                    _tell(events, "on_exception", error)
+            raise
+
+    return train_and_tell
+
+
+def follow_lightning(call_hooks: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
+    @see_through
+    def call_and_tell(trainer: Any, hook_name: str, *args: Any, **kwargs: Any) -> Any:
+        outcome = call_hooks(trainer, hook_name, *args, **kwargs)
+        if hasattr(_lightning, hook_name):
+            kwargs.pop("monitoring_callbacks", None)
+            _tell(_lightning, hook_name, trainer, trainer.lightning_module, *args, **kwargs)
+        return outcome
+
+    return call_and_tell
