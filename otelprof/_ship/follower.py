@@ -269,20 +269,24 @@ class Follower:
             spent.clear()
             self.metrics.publish()
             return
-        # An ended job needs no room, so what a request was made from stays while it is unstored.
-        self._owes_checkpoint = not self.job_alive and self.outbox.in_memory > 0
-        if self._owes_checkpoint:
-            self.outbox.publish()
-            return
         checkpoint.next_request = self.outbox.next_request
-        save_checkpoint(self.spool, checkpoint)
+        # On a full disk, a running job's journal is removed regardless, to make room for it.
+        # An ended job needs no room, so its journal stays until all made from it is stored or sent.
+        stored = self.job_alive or not self.outbox.in_memory
+        stored = stored and save_checkpoint(self.spool, checkpoint, self.job_alive)
+        delivered = self._state.stopped and not self.outbox.spans
+        self._owes_checkpoint = not (stored or delivered or self.job_alive)
         self.outbox.publish()
+        if self._owes_checkpoint:
+            return
         self.metrics.publish()
         self._committed_segment = self._reader.position.segment
         self._committed_steps, self._committed_at = self._state.steps_ended, time.monotonic()
         self._reader.remove_read_segments(last_too=self._state.stopped)
         for file in spent:
             file.remove()
+        if delivered and not stored:
+            save_checkpoint(self.spool, checkpoint, self.job_alive)  # Now there is room.
         # The other half is for the journal, and for the window that is being saved.
         max_bytes = self._policy.max_spool_bytes // 2 if self.job_alive else math.inf
         with self.outbox.lock:

@@ -67,11 +67,12 @@ def load_checkpoint(
     return stored if stored.nonce == manifest.nonce else fresh, True
 
 
-def save_checkpoint(spool: Path, checkpoint: Checkpoint) -> None:
-    """If it cannot be saved at all, shipping on without it is what makes room again."""
+def save_checkpoint(spool: Path, checkpoint: Checkpoint, may_drop_ranges: bool) -> bool:
+    """Returns whether it was stored whole."""
     file, data = ReservedFile(spool / folder.CHECKPOINT), msgspec.msgpack.encode(checkpoint)
-    if not file.write(data):
+    if not (saved := file.write(data)) and may_drop_ranges:
         file.write(msgspec.msgpack.encode(_without_ranges(data)))
+    return saved
 
 
 def _without_ranges(encoded: bytes) -> Checkpoint:
