@@ -47,8 +47,11 @@ class PastLimit(InputError):
 class Allowance:
     """What one file has used of its limits. Passing one raises `PastLimit`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, compressed_bytes: int = 0) -> None:
+        """`compressed_bytes` is for data that is in no file."""
         self._path = path
+        if compressed_bytes:
+            self._compressed_bytes = compressed_bytes
         self._used: dict[Limit, int] = {}
 
     def spend(self, limit: Limit, count: int) -> None:

@@ -1,60 +1,44 @@
 """JAX's device-memory profile, which is a pprof snapshot of live buffers."""
 
 import gzip
-from collections import Counter
-from collections.abc import Callable
-from functools import partial
+import re
+from collections import Counter, defaultdict
 from pathlib import Path
+from typing import Any
 
 from otelprof._core import attributes as names
 from otelprof._core.errors import InputError
 from otelprof._core.model import MEMORY_PROFILE_EVENT, Attributes, Lane, Mark, Timeline
 from otelprof._read.anchor import EARLIEST_WALL_NS, anchor
-from otelprof._read.limits import VALUES, PastLimit
-from otelprof._read.protos_wire import (
-    Fields,
-    blobs,
-    decode,
-    integer,
-    integers,
-    split_fields,
-    text_of,
-)
+from otelprof._read.limits import VALUES, Allowance
+from otelprof._read.protos import message_classes, parse_sound
+from otelprof._read.protos_wire import split_fields, text_of
 from otelprof._read.source import read_whole
 
 MAX_BYTES = 1 << 26
 _MOST_SITES = 10
+# A sample takes as long to add up as this many values take to read.
+_SAMPLE_COST = 4
+_LIBRARY = re.compile(r"/jax/_src/|/jaxlib/|/otelprof/_|/contextlib\.py")
 _MOST_BYTES = (1 << 63) - 1
 
-# Field numbers, message by message.
-_TYPES, _SAMPLES, _LOCATIONS, _FUNCTIONS, _STRINGS, _TIME_NS = 1, 2, 4, 5, 6, 9
-_TYPE_UNIT = 2
-_SAMPLE_LOCATIONS, _SAMPLE_VALUES, _SAMPLE_LABELS = 1, 2, 3
-_LABEL_KEY, _LABEL_TEXT = 1, 2
-_LOCATION_ID, _LOCATION_LINES = 1, 4
-_LINE_FUNCTION, _LINE_NUMBER = 1, 2
-_FUNCTION_ID, _FUNCTION_NAME, _FUNCTION_FILE = 1, 2, 4
-
+# A text is an index into `strings`.
+_PROFILE = message_classes(
+    {
+        "Profile": "1 Type* types, 2 Sample* samples, 4 Location* locations, "
+        "5 Function* functions, 6 bytes* strings, 9 int64 time_ns",
+        "Type": "2 int64 unit",
+        "Sample": "1 uint64* locations, 2 int64* values, 3 Label* labels",
+        "Label": "1 int64 key, 2 int64 text",
+        "Location": "1 uint64 id, 4 Line* lines",
+        "Line": "1 uint64 function, 2 int64 number",
+        "Function": "1 uint64 id, 2 int64 name, 4 int64 file",
+    }
+)["Profile"]
 _SAMPLE_TYPE_TAG = 0x0A
 _TAGS = {number << 3 | 2 for number in (1, 2, 3, 4, 5, 6, 11, 13)} | {
     number << 3 for number in (7, 8, 9, 10, 12, 13, 14, 15)
 }
-
-
-class _Profile:
-    def __init__(self, data: bytes, spend: Callable[[int], None] = lambda _: None) -> None:
-        self._spend = spend
-        self.fields, sound = decode(data, spend)
-        self.damaged = not sound
-        self._strings = dict(enumerate(map(text_of, blobs(self.fields, _STRINGS))))
-
-    def messages(self, fields: Fields, number: int) -> list[Fields]:
-        decoded = [decode(blob, self._spend) for blob in blobs(fields, number)]
-        self.damaged |= not all(sound for _, sound in decoded)
-        return [message for message, sound in decoded if sound]
-
-    def text(self, fields: Fields, number: int) -> str:
-        return self._strings.get(integer(fields, number), "")
 
 
 def looks_like(head: bytes) -> bool:
@@ -72,18 +56,15 @@ def read_pprof(path: Path) -> list[Timeline]:
     data, problems, allowance = read_whole(path, MAX_BYTES)
     if not looks_like(data):
         raise InputError(f"{path}: not a pprof profile")
-    profile = _Profile(data, partial(allowance.spend, VALUES))
+    profile, lost = _parse(data, allowance)
     try:
         attributes = _summary(profile)
-    except PastLimit:
-        raise
     except ValueError as error:
-        damaged = profile.damaged or problems
-        cause = "the pprof profile is damaged or cut short" if damaged else error
+        cause = "the pprof profile is damaged or cut short" if lost or problems else error
         raise InputError(f"{path}: {cause}") from None
-    if profile.damaged:
+    if lost:
         problems.append("it is damaged or cut short, so only its sound parts were read")
-    time_ns = integer(profile.fields, _TIME_NS)
+    time_ns = profile.time_ns
     timeline = Timeline(
         marks=[Mark(MEMORY_PROFILE_EVENT, time_ns, Lane(), attributes)], problems=problems
     )
@@ -94,40 +75,40 @@ def read_pprof(path: Path) -> list[Timeline]:
 
 def memory_profile_attributes(data: bytes) -> Attributes:
     """Bytes by device and the largest allocation sites, from `jax.profiler`'s own bytes."""
-    return _summary(_Profile(gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data))
+    allowance = Allowance(Path("a memory profile"), compressed_bytes=len(data))
+    data = gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data
+    return _summary(_parse(data, allowance)[0])
 
 
-def _summary(profile: _Profile) -> Attributes:
-    types = profile.messages(profile.fields, _TYPES)
+def _parse(data: bytes, allowance: Allowance) -> tuple[Any, int]:
+    # Counted before protobuf makes them. A value takes at least two bytes, and usually many more.
+    allowance.spend(VALUES, len(data) // 3)
+    profile, lost = parse_sound(_PROFILE, data, allowance)
+    allowance.spend(VALUES, _SAMPLE_COST * len(profile.samples))
+    return profile, lost
+
+
+def _summary(profile: Any) -> Attributes:
+    texts = defaultdict(str, enumerate(map(text_of, profile.strings)))
     # Where several columns count bytes, the last is what is in use.
-    columns = {profile.text(kind, _TYPE_UNIT): index for index, kind in enumerate(types)}
+    columns = {texts[kind.unit]: index for index, kind in enumerate(profile.types)}
     if "bytes" not in columns:
         raise ValueError("a pprof profile that counts no bytes; only memory profiles can be read")
-    # Of a location's lines, only the innermost and the user's innermost can be chosen.
-    places = {
-        location: lines[:1] + [line for line in lines if not _is_library(line)][:1]
-        for location, lines in _places(profile).items()
-    }
+    places = _places(profile, texts)
     by_device: Counter[str] = Counter()
     by_site: Counter[str] = Counter()
     buffers = executable_bytes = 0
-    for sample in profile.messages(profile.fields, _SAMPLES):
-        values = dict(enumerate(max(value, 0) for value in integers(sample, _SAMPLE_VALUES)))
+    for sample in profile.samples:
+        values = dict(enumerate(max(value, 0) for value in sample.values))
         size = values.get(columns["bytes"], 0)
-        labels = {
-            profile.text(label, _LABEL_KEY): profile.text(label, _LABEL_TEXT)
-            for label in profile.messages(sample, _SAMPLE_LABELS)
-        }
+        labels = {texts[label.key]: texts[label.text] for label in sample.labels}
         if labels.get("kind") == "executable":
             executable_bytes += size
             continue
         buffers += values.get(columns.get("count", -1), 0)
         by_device[labels.get("device") or "unknown"] += size
-        locations = integers(sample, _SAMPLE_LOCATIONS)
-        stack = [place for location in locations for place in places.get(location, ())]
-        by_site[
-            next((p for p in stack if not _is_library(p)), stack[0] if stack else "unknown")
-        ] += size
+        stack = [place for location in sample.locations for place in places.get(location, ())]
+        by_site[min(stack, key=_is_library, default="unknown")] += size
     devices, sites = sorted(by_device.items()), by_site.most_common(_MOST_SITES)
     return (
         (names.HEAP_BYTES, min(by_device.total(), _MOST_BYTES)),
@@ -140,26 +121,17 @@ def _summary(profile: _Profile) -> Attributes:
     )
 
 
-def _places(profile: _Profile) -> dict[int, list[str]]:
-    """Each location as `function (file:line)`, innermost first."""
-    functions = {
-        integer(function, _FUNCTION_ID): (
-            f"{profile.text(function, _FUNCTION_NAME)} ({profile.text(function, _FUNCTION_FILE)}"
-        )
-        for function in profile.messages(profile.fields, _FUNCTIONS)
-    }
-    return {
-        integer(location, _LOCATION_ID): [
-            f"{function}:{integer(line, _LINE_NUMBER)})"
-            for line in profile.messages(location, _LOCATION_LINES)
-            if (function := functions.get(integer(line, _LINE_FUNCTION)))
-        ]
-        for location in profile.messages(profile.fields, _LOCATIONS)
-    }
+def _places(profile: Any, texts: dict[int, str]) -> dict[int, list[str]]:
+    """For each location, its innermost line of the user's, or else of a library's."""
+    functions = {f.id: f"{texts[f.name]} ({texts[f.file]}" for f in profile.functions}
+    places = {}
+    for location in profile.locations:
+        known = (line for line in location.lines if line.function in functions)
+        lines = [f"{functions[line.function]}:{line.number})" for line in known]
+        places[location.id] = sorted(lines, key=_is_library)[:1]
+    return places
 
 
 def _is_library(place: str) -> bool:
     """Every stack ends inside JAX. The line that matters is the one that called it."""
-    return any(
-        part in place for part in ("/jax/_src/", "/jaxlib/", "/otelprof/_", "/contextlib.py")
-    )
+    return _LIBRARY.search(place) is not None

@@ -1,15 +1,8 @@
-"""Protobuf's wire format in plain Python, for damaged files and for the job's own process."""
+"""Protobuf's wire format in plain Python, for files that are damaged or still being written."""
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 
 from otelprof._read.names import MAX_TEXT, clean_text
-
-Fields = dict[int, list[int | bytes]]
-
-_SIGN = 1 << 63
-# A byte string may be packed integers, several of which take as long as a field.
-_BYTES_PER_VALUE = 16
 
 
 def split_fields(data: bytes) -> Iterator[tuple[int, bytes, bool]]:
@@ -36,45 +29,6 @@ def split_fields(data: bytes) -> Iterator[tuple[int, bytes, bool]]:
             yield tag, data[start:after_tag] + _encoded(len(data) - body) + data[body:], False
         else:
             yield tag, b"", False
-
-
-def decode(data: bytes, spend: Callable[[int], None]) -> tuple[Fields, bool]:
-    """A message's varints and byte strings by field number, and whether it was sound.
-
-    `spend` hears how many values there are, as they are met.
-    """
-    fields: Fields = {}
-    for tag, field, whole in split_fields(data):
-        spend(1 + len(field) // _BYTES_PER_VALUE)
-        if not whole:
-            return fields, False
-        if tag & 7 in (0, 2):
-            number, body = read_varint(field, read_varint(field, 0)[1])
-            fields.setdefault(tag >> 3, []).append(field[body:] if tag & 7 else number)
-    return fields, True
-
-
-def integers(fields: Fields, number: int) -> list[int]:
-    """A repeated int64 field, packed or not, as far as it is sound."""
-    found = []
-    for value in fields.get(number, ()):
-        if isinstance(value, int):
-            found.append(value)
-            continue
-        position = 0
-        with suppress(IndexError, ValueError):
-            while position < len(value):
-                item, position = read_varint(value, position)
-                found.append(item)
-    return [(item + _SIGN) % (2 * _SIGN) - _SIGN for item in found]
-
-
-def integer(fields: Fields, number: int) -> int:
-    return (integers(fields, number) or [0])[-1]
-
-
-def blobs(fields: Fields, number: int) -> list[bytes]:
-    return [value for value in fields.get(number, ()) if isinstance(value, bytes)]
 
 
 def text_of(data: bytes) -> str:
