@@ -17,7 +17,7 @@ from otelprof._read.source import read_whole
 
 MAX_BYTES = 1 << 26
 _MOST_SITES = 10
-# A sample takes as long to add up as this many values take to read.
+# A sample or a location takes as long to add up as this many values take to read.
 _SAMPLE_COST = 4
 _LIBRARY = re.compile(r"/jax/_src/|/jaxlib/|/otelprof/_|/contextlib\.py")
 _MOST_BYTES = (1 << 63) - 1
@@ -84,7 +84,7 @@ def _parse(data: bytes, allowance: Allowance) -> tuple[Any, int]:
     # Counted before protobuf makes them. A value takes at least two bytes, and usually many more.
     allowance.spend(VALUES, len(data) // 3)
     profile, lost = parse_sound(_PROFILE, data, allowance)
-    allowance.spend(VALUES, _SAMPLE_COST * len(profile.samples))
+    allowance.spend(VALUES, _SAMPLE_COST * (len(profile.samples) + len(profile.locations)))
     return profile, lost
 
 

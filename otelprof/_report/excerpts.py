@@ -29,14 +29,14 @@ class SpanStyle(Struct, frozen=True, array_like=True):
 
 
 class Excerpt(Struct):
-    # Most telling first. For each span: its look's index, its start in the step, and its duration.
+    # Most telling first. For each span: its style's index, its start in the step, and its duration.
     spans: "array[int]"
     total: int
 
 
 class Excerpts:
     def __init__(self) -> None:
-        self.looks: dict[SpanStyle, int] = {}
+        self.styles: dict[SpanStyle, int] = {}
         self._by_step: dict[int, Excerpt] = {}
         self._most = MOST_IN_A_STEP
         self._kept = 0
@@ -45,7 +45,7 @@ class Excerpts:
         return self._by_step.get(id(step))
 
     def add(self, step: StepRecord, slices: Sequence[Slice]) -> None:
-        looks: dict[Site, int] = {}
+        styles: dict[Site, int] = {}
         phases = {site: phase_of(site) or "" for site in {piece.site for piece in slices}}
 
         def significance(piece: Slice) -> tuple[bool, int]:
@@ -55,13 +55,14 @@ class Excerpts:
 
         spans = array("q")
         for piece in sorted(slices, key=significance)[: self._most]:
-            look = None if piece.detail else looks.get(piece.site)
-            if look is None:
-                look = self.looks.setdefault(_look(piece, phases[piece.site]), len(self.looks))
+            style = None if piece.detail else styles.get(piece.site)
+            if style is None:
+                described = _style_of(piece, phases[piece.site])
+                style = self.styles.setdefault(described, len(self.styles))
                 if not piece.detail:
-                    looks[piece.site] = look
+                    styles[piece.site] = style
             times = piece.start_ns - step.start_ns, piece.end_ns - piece.start_ns
-            spans.extend((look, *(max(-_LONGEST_NS, min(ns, _LONGEST_NS)) for ns in times)))
+            spans.extend((style, *(max(-_LONGEST_NS, min(ns, _LONGEST_NS)) for ns in times)))
         self._by_step[id(step)] = Excerpt(spans, len(slices))
         self._kept += len(spans) // FIELDS
         while self._kept > _MOST_IN_ALL and self._most > 1:
@@ -71,7 +72,7 @@ class Excerpts:
             self._kept = sum(len(excerpt.spans) for excerpt in self._by_step.values()) // FIELDS
 
 
-def _look(piece: Slice, phase: str) -> SpanStyle:
+def _style_of(piece: Slice, phase: str) -> SpanStyle:
     error = piece.detail and piece.detail.error
     detail = error or " ".join(shapes_of(piece))
     site = piece.site

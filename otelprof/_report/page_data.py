@@ -47,7 +47,7 @@ class RunPage(Struct):
     columns: list[Column]
     columns_left_out: int
     cells: list[Cell]
-    looks: list[SpanStyle]
+    styles: list[SpanStyle]
 
 
 def run_page(judged: JudgedRun, excerpts: Excerpts, runs: int) -> RunPage:
@@ -66,7 +66,7 @@ def run_page(judged: JudgedRun, excerpts: Excerpts, runs: int) -> RunPage:
         for ranks in sets:
             excess |= {id(s.step): round(s.excess_ns / 1000) for s in standings(ranks, waits)}
 
-    looks = list(excerpts.looks)
+    styles = list(excerpts.styles)
     used: dict[int, int] = {}
     allowance = dict(_allowances(steps, verdict.findings, excerpts, _MOST_SPANS // runs))
     columns = {key: at for at, key in enumerate(keys)}
@@ -75,9 +75,9 @@ def run_page(judged: JudgedRun, excerpts: Excerpts, runs: int) -> RunPage:
         excerpt = excerpts.of(step)
         kept = excerpt.spans[: allowance.get(id(step), 0) * FIELDS] if excerpt else ()
         spans: list[float] = []
-        for look, start_ns, length_ns in zip(*[iter(kept)] * FIELDS, strict=True):
+        for style, start_ns, length_ns in zip(*[iter(kept)] * FIELDS, strict=True):
             spans += (
-                used.setdefault(look, len(used)),
+                used.setdefault(style, len(used)),
                 _microseconds(start_ns),
                 _microseconds(length_ns),
             )
@@ -103,7 +103,7 @@ def run_page(judged: JudgedRun, excerpts: Excerpts, runs: int) -> RunPage:
         ],
         len(by_step) - len(keys),
         cells,
-        [looks[look] for look in used],
+        [styles[style] for style in used],
     )
 
 

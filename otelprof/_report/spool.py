@@ -41,10 +41,8 @@ class SpoolReader:
                 count += self._into.add(message.resource_spans, attributes_of)
         for shipment in self._shipments():
             placement = shipment.place(self._manifest, checkpoint.state.identified)
-            resource, steps = (
-                placement.resource or (),
-                list(spans_by_step(self._timeline(shipment))),
-            )
+            resource = placement.resource or ()
+            steps = list(spans_by_step(self._timeline(shipment)))
             for spans in steps:
                 step = spans.step
                 trace_id = placement.trace_id(step.number if spans.numbered else None, step.lap)

@@ -88,7 +88,7 @@ class Run {
   constructor(page) {
     Object.assign(this, page);
     this.columns = page.columns.map(([step, lap, excluded]) => ({ step, lap, excluded }));
-    this.looks = page.looks.map(([name, kind, lane, phase, detail]) => ({
+    this.styles = page.styles.map(([name, kind, lane, phase, detail]) => ({
       name, kind, lane, phase, detail,
     }));
     this.ranks = new Map(page.ranks.map(([rank, host, role]) => [rank, { host, role, cells: [] }]));

@@ -2,24 +2,24 @@
 
 const TIMELINE = { left: 150, axis: 22, row: 18, deepest: 24, mostRows: 160, narrowest: 0.5 };
 
-function spanColour(look) {
-  if (look.kind === "error") return "#ef7b72";
-  if (look.phase) return partColour(look.phase);
-  return look.kind === "range" ? partColour(look.name) : `hsl(${hue(look.name)} 42% 80%)`;
+function spanColour(style) {
+  if (style.kind === "error") return "#ef7b72";
+  if (style.phase) return partColour(style.phase);
+  return style.kind === "range" ? partColour(style.name) : `hsl(${hue(style.name)} 42% 80%)`;
 }
 
 /** A cell's spans in rows by lane: each goes in the first row that is free when it starts. */
 function packLanes(run, cell) {
   const spans = [];
   for (let at = 0; at < cell.spans.length; at += 3) {
-    const [look, start, length] = cell.spans.slice(at, at + 3);
-    spans.push({ look: run.looks[look], start, length, end: start + length });
+    const [style, start, length] = cell.spans.slice(at, at + 3);
+    spans.push({ style: run.styles[style], start, length, end: start + length });
   }
   spans.sort((a, b) => a.start - b.start || b.length - a.length);
   const lanes = new Map();
   for (const span of spans) {
-    if (!lanes.has(span.look.lane)) lanes.set(span.look.lane, []);
-    const rows = lanes.get(span.look.lane);
+    if (!lanes.has(span.style.lane)) lanes.set(span.style.lane, []);
+    const rows = lanes.get(span.style.lane);
     const free = rows.find((row) => row.at(-1).end <= span.start + 0.02);
     if (free) free.push(span);
     else if (rows.length < TIMELINE.deepest) rows.push([span]);
@@ -32,7 +32,7 @@ class Timeline {
     const canvas = (this.canvas = byId("timeline"));
     byId("zoom-in").addEventListener("click", () => this.zoom(0.5));
     byId("zoom-out").addEventListener("click", () => this.zoom(2));
-    byId("zoom-reset").addEventListener("click", () => this.look(...this.whole));
+    byId("zoom-reset").addEventListener("click", () => this.zoomTo(...this.whole));
     canvas.addEventListener("wheel", (event) => this.onWheel(event), { passive: false });
     canvas.addEventListener("pointerdown", (event) => canvas.setPointerCapture(event.pointerId));
     canvas.addEventListener("pointermove", (event) => {
@@ -40,7 +40,7 @@ class Timeline {
     });
     canvas.addEventListener("dblclick", (event) => {
       const span = this.spanAt(event);
-      if (span) this.look(span.start - span.length / 10, span.end + span.length / 10);
+      if (span) this.zoomTo(span.start - span.length / 10, span.end + span.length / 10);
     });
     canvas.addEventListener("keydown", (event) => {
       const factor = { "+": 0.5, "=": 0.5, "-": 2 }[event.key];
@@ -52,7 +52,7 @@ class Timeline {
     addTip(canvas, (event) => {
       const span = this.spanAt(event);
       if (!span) return null;
-      const { name, kind, detail } = span.look;
+      const { name, kind, detail } = span.style;
       return [name, `${kind}, ${duration(span.length)}, starting at ${duration(span.start, 5)}`, detail];
     });
   }
@@ -82,15 +82,15 @@ class Timeline {
       (drawn < total ? `${drawn.toLocaleString("en")} of ${total.toLocaleString("en")} spans are drawn. ` : "") +
       "Drag to pan. To zoom, double-click a span, or hold Ctrl and scroll.";
     this.whole = [first, last];
-    this.look(first, last);
+    this.zoomTo(first, last);
   }
 
   /** For a step whose spans are not in the page. */
   totalsRow(run, cell) {
     let end = 0;
     const spans = run.parts.map((name, at) => {
-      const look = { name, kind: "total", phase: name, detail: "Totals are not in the order of time." };
-      return { look, start: end, length: cell.parts[at], end: (end += cell.parts[at]) };
+      const style = { name, kind: "total", phase: name, detail: "Totals are not in the order of time." };
+      return { style, start: end, length: cell.parts[at], end: (end += cell.parts[at]) };
     });
     return { lane: "totals", spans: spans.filter((span) => span.length > 0) };
   }
@@ -99,7 +99,7 @@ class Timeline {
     return this.canvas.clientWidth - TIMELINE.left;
   }
 
-  look(from, to) {
+  zoomTo(from, to) {
     const [first, last] = this.whole;
     const length = Math.min(Math.max(to - from, TIMELINE.narrowest), last - first);
     this.from = clamp(from, first, last - length);
@@ -111,12 +111,12 @@ class Timeline {
   zoom(factor, around = 0.5) {
     const length = this.to - this.from;
     const from = this.from + length * around * (1 - factor);
-    if (factor > 1 || length > TIMELINE.narrowest) this.look(from, from + length * factor);
+    if (factor > 1 || length > TIMELINE.narrowest) this.zoomTo(from, from + length * factor);
   }
 
   pan(share) {
     const shift = (this.to - this.from) * share;
-    this.look(this.from + shift, this.to + shift);
+    this.zoomTo(this.from + shift, this.to + shift);
   }
 
   onWheel(event) {
@@ -177,11 +177,11 @@ class Timeline {
         if (span.end < this.from || span.start > this.to) continue;
         const left = x(Math.max(span.start, this.from));
         const length = x(Math.min(span.end, this.to)) - left;
-        context.fillStyle = span.look.colour ??= spanColour(span.look);
+        context.fillStyle = span.style.colour ??= spanColour(span.style);
         context.fillRect(left, y, Math.max(0.6, length - 0.5), TIMELINE.row - 1);
         if (length < 30) continue;
         context.fillStyle = "#151a26";
-        context.fillText(shortened(span.look.name, Math.floor((length - 8) / 6.2)), left + 4, middle, length - 8);
+        context.fillText(shortened(span.style.name, Math.floor((length - 8) / 6.2)), left + 4, middle, length - 8);
       }
     });
   }

@@ -7,7 +7,6 @@ from itertools import chain
 
 from otelprof._core import attributes as names
 from otelprof._core.model import Attributes
-from otelprof._read.pprof import memory_profile_attributes
 from otelprof._ship.journal import ranges
 from otelprof._spool import records
 from otelprof._spool.pending import JournalState, Period, RecordedEvent, RecordedRange
@@ -212,6 +211,8 @@ class Assembler:
         state = self._state
         event = RecordedEvent(note.name, self._thread(note.lane, time_ns), time_ns, note.attributes)
         if note.memory_profile:
+            from otelprof._read.pprof import memory_profile_attributes  # which loads protobuf
+
             with contextlib.suppress(ValueError, OSError, EOFError, zlib.error):
                 event.attributes = memory_profile_attributes(note.memory_profile)
         period = state.current

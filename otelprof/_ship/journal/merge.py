@@ -110,13 +110,10 @@ class _Merger:
             period.folded_count = period.folded_ns = 0
         elif period.folded_count:
             paired, titles = set(map(id, copies.values())), {i.label.name for i in period.ranges}
+            start_ns = period.start_ns + self._offset_ns
             for work in self._window.slices:
                 own = work.site.kind == "range" and work.site.name in titles
-                if (
-                    own
-                    and id(work) not in paired
-                    and work.start_ns >= period.start_ns + self._offset_ns
-                ):
+                if own and id(work) not in paired and work.start_ns >= start_ns:
                     period.folded_count = max(period.folded_count - 1, 0)
                     period.folded_ns = max(period.folded_ns - (work.end_ns - work.start_ns), 0)
 
