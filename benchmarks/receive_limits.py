@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import psutil
 from google.protobuf.json_format import MessageToDict
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
@@ -72,13 +73,17 @@ def main() -> None:
             with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
                 assert process.stdout is not None
                 by_grpc, by_http = (process.stdout.readline().split()[-1] for _ in range(2))
+                cpu_times = psutil.Process(process.pid).cpu_times
+                cpu_before_s = sum(cpu_times()[:2])
                 status, seconds = _send(
                     by_http if side == "HTTP" else by_grpc, body, side != "HTTP"
                 )
+                cpu_s = sum(cpu_times()[:2]) - cpu_before_s
                 memory = Path(f"/proc/{process.pid}/status").read_text()
                 process.terminate()
             peak_mb = int(re.findall(r"VmHWM:\s*(\d+)", memory)[0]) / 1000
-            print(f"{name:<30} {side} {status!s:<19} {seconds:4.1f} s {peak_mb:5.0f} MB")
+            cost = f"{seconds:4.1f} s ({cpu_s:3.1f} s of CPU) {peak_mb:5.0f} MB"
+            print(f"{name:<30} {side} {status!s:<19} {cost}")
     message = ExportTraceServiceRequest.FromString(_requests()["the most attributes"])
     for encode in (to_json, MessageToDict):
         started = time.process_time()
