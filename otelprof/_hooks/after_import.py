@@ -50,11 +50,26 @@ def _follow(loader: Any, name: str) -> None:
             return
         loader.exec_module = execute
         execute(module)
-        callbacks = _waiting.pop(name, [])
-        for callback in callbacks:
-            _call(callback, name)
+        _tell_all(name)
 
     loader.exec_module = execute_and_tell
+
+
+class _LoadingSpec(ModuleSpec):
+    """For a module that was half run when we came, as when its own `import torch` brought us."""
+
+    def __setattr__(self, attribute: str, value: object) -> None:
+        super().__setattr__(attribute, value)
+        # The import system sets this when the module has run, or has failed and been removed.
+        if attribute == "_initializing" and not value:
+            super().__setattr__("__class__", ModuleSpec)
+            if self.name in sys.modules:
+                _tell_all(self.name)
+
+
+def _tell_all(name: str) -> None:
+    for callback in _waiting.pop(name, []):
+        _call(callback, name)
 
 
 def _call(callback: _Callback, name: str) -> None:
@@ -64,9 +79,14 @@ def _call(callback: _Callback, name: str) -> None:
 
 def after_import(name: str, callback: _Callback) -> Callable[[], None]:
     """Call back with the module, at once if it is loaded. Returns what cancels the wait."""
-    if sys.modules.get(name) is not None:
+    module = sys.modules.get(name)
+    spec: Any = getattr(module, "__spec__", None)
+    is_loading = type(spec) in (ModuleSpec, _LoadingSpec) and getattr(spec, "_initializing", False)
+    if module is not None and not is_loading:
         _call(callback, name)
     else:
+        if is_loading:
+            spec.__class__ = _LoadingSpec
         _waiting.setdefault(name, []).append(callback)
         if _finder not in sys.meta_path:
             sys.meta_path.insert(0, _finder)

@@ -27,7 +27,9 @@ _LOG_PREFIX = re.compile(r"^(\w+:[\d-]+ [\d:]+ \d+:\d+|W\d+ [\d:.]+ \d+ \S+ \[\d
 
 
 def outcome(job):
-    errors = [line for line in job.err.splitlines() if "otelprof: " not in line]
+    # Kineto says once that there is no GPU, which may be in a window of ours, and so silenced.
+    others = ("otelprof: ", "gpuGetDeviceCount")
+    errors = [line for line in job.err.splitlines() if not any(word in line for word in others)]
     return job.out, _LOG_PREFIX.sub("", "\n".join(errors))
 
 
@@ -47,7 +49,7 @@ def test_a_program(jobs, shipped, receiver, name):
     assert plain.finish(code).out
     for schedule, job in ours.items():
         assert outcome(job.finish(code)) == outcome(plain), schedule
-        assert [line for line in job.warnings if "failed" in line] == []
+        assert [line for line in job.warnings if "failed" in line or "not found" in line] == []
     # Doing nothing would pass too, so there must have been windows.
     eventually(lambda: not spools())
     operators = [span for span in receiver.spans() if span.attributes["otelprof.kind"] == "op"]

@@ -110,3 +110,13 @@ def test_only_the_inventory_makes_patches():
         if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "Patch"
     }
     assert makers == {"_hooks/inventory.py", "_hooks/patching.py"}
+
+
+def test_a_module_that_is_half_run_is_hooked_once_it_is_whole(tmp_path, monkeypatch, said):
+    patch = Patch(Hook("half:work", lambda work, patch: lambda: "ours", (PHASES,), "replaces it"))
+    monkeypatch.setattr("builtins.install", patch.install, raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "half.py").write_text("install()\ndef work(): return 'stock'")
+    module = importlib.import_module("half")
+    assert (module.work(), type(module.__spec__).__name__, said()) == ("ours", "ModuleSpec", [])
+    patch.undo()

@@ -1,10 +1,12 @@
 """Windows of torch's profiler for a script or a trainer, whose user never asked for it."""
 
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from otelprof._core.threads import is_main_thread, listed_thread
 from otelprof._hooks.torch import kineto, record_functions
 from otelprof._hooks.torch.profiler import DrivenProfile
 from otelprof._hooks.torch.windows import TorchWindows
@@ -23,6 +25,12 @@ class LoopWindows(TorchWindows):
         if prepared:
             record_functions.window_opened()
         return prepared
+
+    def start(self) -> None:
+        thread = listed_thread()
+        if not is_main_thread() and (thread is None or isinstance(thread, threading._DummyThread)):
+            raise RuntimeError("`threading` did not start this thread, so it could end unseen")
+        super().start()
 
     def stop(self) -> None:
         record_functions.window_closing()()

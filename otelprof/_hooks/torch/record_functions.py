@@ -34,7 +34,7 @@ _MAX_IN_WINDOW = 10_000
 _meanings: dict[str, tuple[Range | None, Phase | None]] = {}
 # The `record_function`s that are in a phase, with the thread that is in each.
 _in_phase: dict[object, tuple[Phase, Entry, int]] = {}
-# torch's handles of the open ranges that began while one of our windows was prepared.
+# The open `record_function`s that began while one of our windows was prepared.
 _in_window: dict[int, Any] | None = None
 
 
@@ -60,17 +60,17 @@ def _end_phases() -> None:
 def follow_enter(enter: Callable[[Any], Any], patch: Patch) -> Callable[[Any], Any]:
     @see_through
     def enter_and_begin(scope: Any) -> Any:
-        entered = enter(scope)
         if is_dynamo_compiling() or not patch.active or current.journal is None:
-            return entered
+            return enter(scope)
+        # First, and last in the exit, since a signal's exception may keep it from being left.
+        if _in_window is not None and len(_in_window) < _MAX_IN_WINDOW:
+            _in_window[id(scope)] = scope
+        entered = enter(scope)
         if type(name := getattr(scope, "name", None)) is str:
             span, phase = _meanings.get(name) or _meaning_of(name)
-            if LOOP.holders:
-                if _in_window is not None and len(_in_window) < _MAX_IN_WINDOW:
-                    _in_window[id(scope)] = getattr(scope, "record", None)
-                if span is not None:
-                    vars(scope)[_RANGE] = span
-                    span.__enter__()
+            if LOOP.holders and span is not None:
+                vars(scope)[_RANGE] = span
+                span.__enter__()
             # A subclass may not be hashable, and torch's optimizers use none.
             timed = PHASES.holders and type(scope) is record_function
             if timed and phase is not None and thread.inside not in _NOT_THE_JOBS:
@@ -86,20 +86,21 @@ def follow_enter(enter: Callable[[Any], Any], patch: Patch) -> Callable[[Any], A
 def follow_exit(leave: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
     @see_through
     def end_and_leave(scope: Any, *failure: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling():
-            error = failure[1] if len(failure) > 1 else None
-            if type(scope) is record_function and scope in _in_phase:
-                # No call between these, for a signal's exception to come out of.
-                phase, entry, _ = _in_phase[scope]
-                del _in_phase[scope]
-                thread.inside = entry[0]
-                phase.end(entry, error)
-            if LOOP.holders:
-                if _in_window is not None:
-                    _in_window.pop(id(scope), None)
-                if span := vars(scope).pop(_RANGE, None):
-                    span.__exit__(failure[0] if failure else None, error, None)
-        return leave(scope, *failure, **kwargs)
+        if is_dynamo_compiling():
+            return leave(scope, *failure, **kwargs)
+        error = failure[1] if len(failure) > 1 else None
+        if type(scope) is record_function and scope in _in_phase:
+            # No call between these, for a signal's exception to come out of.
+            phase, entry, _ = _in_phase[scope]
+            del _in_phase[scope]
+            thread.inside = entry[0]
+            phase.end(entry, error)
+        if LOOP.holders and (span := vars(scope).pop(_RANGE, None)):
+            span.__exit__(failure[0] if failure else None, error, None)
+        outcome = leave(scope, *failure, **kwargs)
+        if _in_window is not None:
+            _in_window.pop(id(scope), None)
+        return outcome
 
     return end_and_leave
 
@@ -116,10 +117,11 @@ def window_closing() -> Callable[[], None]:
     ended, and does nothing.
     """
     global _in_window
-    handles, _in_window = _in_window or {}, None
+    scopes, _in_window = _in_window or {}, None
+    handles = [getattr(scope, "record", None) for scope in list(scopes.values())]
 
     def end_all() -> None:
-        for handle in reversed([handle for handle in handles.values() if handle is not None]):
+        for handle in reversed([handle for handle in handles if handle is not None]):
             # The job's own modes must not see these calls.
             with (
                 guard("ending a record_function range"),

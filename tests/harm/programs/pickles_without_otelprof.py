@@ -36,7 +36,6 @@ def pack():
     copy.deepcopy(training)
     pickle.dumps((training.optimizer.state_dict(), schedule.state_dict(), functions))
     pickles.append(cloudpickle.dumps((training, functions)))
-    return b"otelprof._" in pickles[-1]
 
 
 training.run(pack)

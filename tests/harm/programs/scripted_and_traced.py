@@ -4,6 +4,8 @@ import warnings
 
 import torch
 from tiny import Training
+from torch.jit._script import script
+from torch.jit._trace import trace
 
 warnings.simplefilter("ignore")
 training, x = Training(), torch.ones(2, 4)
@@ -11,7 +13,7 @@ training, x = Training(), torch.ones(2, 4)
 
 def convert():
     traced = torch.fx.symbolic_trace(training.model)
-    models = (torch.jit.script(training.model), torch.jit.trace(training.model, x), traced)
+    models = (script(training.model), trace(training.model, x), traced)
     exported = torch.export.export(training.model, (x,))
     return [model(x).sum().item() for model in models], len(exported.graph.nodes)
 

@@ -18,4 +18,4 @@ def join_all():
 Training().run(join_all)
 shutil.rmtree(os.environ["OTELPROF_SPOOL_DIR"], ignore_errors=True)
 time.sleep(1.5)
-print(join_all())
+Training().run(join_all)
