@@ -19,16 +19,17 @@ class _Saved:
     def __init__(self, window: object, path: str) -> None:
         # Not the results themselves, which hold on to the job's tensors.
         self.window = window
-        self._file = open(path, "rb")  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        # A descriptor, as a file object would warn the job if the collector found it first.
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
 
     def copy_to(self, path: str) -> None:
         with ignoring(OSError):
-            if os.path.samestat(os.stat(path), os.fstat(self._file.fileno())):
+            if os.path.samestat(os.stat(path), os.fstat(self._descriptor)):
                 return
-        self._file.seek(0)
-        with open(path, "wb") as copy:
-            shutil.copyfileobj(self._file, copy, 1 << 20)
+        with open(self._descriptor, "rb", closefd=False) as saved, open(path, "wb") as copy:
+            saved.seek(0)
+            shutil.copyfileobj(saved, copy, 1 << 20)
 
 
 def _wants_python_export(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
