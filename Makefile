@@ -2,13 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-backends lint bench docs
+.PHONY: demo test test-quick test-backends lint bench docs
 
 demo: .venv/.demo
 	$(BIN)/otelprof demo
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+test-quick:
+	$(MAKE) test ARGS="$(addprefix tests/,core record spool traces verdict test_surface.py) $(ARGS)"
 
 test-backends: .venv/.dev
 	tools/install-backends

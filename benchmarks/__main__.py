@@ -3,7 +3,19 @@
 import subprocess
 import sys
 
-NAMES = ("ranges", "windows", "always_on", "gpu", "send", "shipper", "diagnosis", "fleet")
+NAMES = (
+    "ranges",
+    "windows",
+    "long_step",
+    "always_on",
+    "gpu",
+    "send",
+    "limits",
+    "receive_limits",
+    "shipper",
+    "diagnosis",
+    "fleet",
+)
 
 
 def main(names: list[str]) -> int:

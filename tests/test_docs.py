@@ -25,7 +25,7 @@ EXAMPLES = {
     "lightning_trainer.py": ([5, 6], "aten::linear"),
     "hugging_face_trainer.py": ([5, 6], "aten::addmm"),
 }
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(language):

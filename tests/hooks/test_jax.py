@@ -392,9 +392,9 @@ def test_a_trace_inside_a_profiler_ships_each_step_once(shipped, tmp_path, outer
     spans = shipped()
     assert [step for step in spans.steps_with("rank 0") if step is not None] == list(range(6))
     assert spans.steps_with("work") == list(range(6))
-    assert [step_of(span) for span in dots(spans)] == (
-        list(range(6)) if outer is ojax.profile else [2, 3]
-    )
+    # With step(), step 4 has begun by the time that the trace stops, and is in its window.
+    in_windows = [0, 1, 2, 3, *[4] * numbered, 5] if outer is ojax.profile else [2, 3]
+    assert [step_of(span) for span in dots(spans)] == in_windows
     assert len(list(tmp_path.glob("plugins/profile/*/*.xplane.pb"))) == 1
 
 
