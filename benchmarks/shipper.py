@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from pathlib import Path
 from statistics import median
 
 import psutil
@@ -53,12 +54,20 @@ def cpu_share(process: psutil.Process, seconds: float) -> float:
     return (sum(process.cpu_times()[:2]) - before) / seconds
 
 
+def shipper_of(spools: Path) -> psutil.Process | None:
+    """A shipper is no child of its job, but its command names the spool."""
+    for process in psutil.process_iter(["cmdline"]):
+        if any(word.startswith(f"{spools}/") for word in process.info["cmdline"] or ()):
+            return process
+    return None
+
+
 def at_rest() -> list[Result]:
-    with surroundings():
+    with surroundings() as around:
         job = start(_TORCH_JOB, 10, 5, 10**9, stderr=subprocess.DEVNULL)
         job.stdout.readline()
         time.sleep(8)  # The window has gone, and so have the first metrics.
-        (shipper,) = job.children()
+        shipper = shipper_of(around.spools)
         share, resident = cpu_share(shipper, 20), shipper.memory_info().rss
         job.communicate(b"\n")
     return [
@@ -74,8 +83,8 @@ def million_steps(steps: int = 1_000_000, rate: int = 2000) -> list[Result]:
         began = time.monotonic()
         while time.monotonic() - began < steps / rate:
             time.sleep(1)
-            if children := job.children():
-                both = (job, children[0])
+            if shipper := shipper_of(around.spools):
+                both = (job, shipper)
                 disk = sum(sum(file_sizes(spool).values()) for spool in spools_in(around.spools))
                 memory = [process.memory_info().rss / _MB for process in both]
                 samples.append((*memory, *(process.num_fds() for process in both), disk / _MB))

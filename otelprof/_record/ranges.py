@@ -1,6 +1,7 @@
 """Ranges and marks. This is the hot path: a plain range allocates nothing and writes 32 bytes."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Mapping
 from time import monotonic_ns
 from types import TracebackType
@@ -16,7 +17,7 @@ from otelprof._record.failures import failure_of
 from otelprof._record.tables import lane_number, tasks_with_lanes, thread_lane
 from otelprof._record.values import attributes_of, describe_inputs, text
 from otelprof._spool.records import Closed, Event, Label, Opened
-from otelprof._spool.writer import range_tags
+from otelprof._spool.writer import Journal, edge_record, range_tags
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NOTHING: Any = contextlib.nullcontext()
@@ -43,16 +44,14 @@ class Range:
         journal, is_compiling = current.journal, current.compiling
         if journal is None or is_compiling():
             return
-        running_loop = current.running_loop
+        write, running_loop = journal.write, current.running_loop
         try:
             if current.bridge is None and self.begin_tag and running_loop() is None:
-                journal.edge(self.begin_tag, thread_lane.number)
+                write(edge_record(self.begin_tag, thread_lane.number, monotonic_ns()))
             else:
                 self.begin()
         except BaseException as error:
-            # After a signal's exception nobody else will end this range. A second end is ignored.
-            self.end(error=error)
-            raise
+            self._write_again(journal, error, self.begin_tag)
 
     def __exit__(
         self,
@@ -70,13 +69,21 @@ class Range:
             and self.end_tag
             and not (tasks_with_lanes and current.running_loop())
         ):
+            write = journal.write
             try:
-                journal.edge(self.end_tag, thread_lane.number)
-            except BaseException as interrupt:
-                self.end(error=interrupt)
-                raise
+                write(edge_record(self.end_tag, thread_lane.number, monotonic_ns()))
+            except BaseException as trouble:
+                self._write_again(journal, trouble, self.end_tag)
         else:
             self.end(error=error)
+
+    def _write_again(self, journal: Journal, error: BaseException, tag: int) -> None:
+        try:
+            journal.retry_edge(error, tag, thread_lane.number)
+        except BaseException as interrupt:
+            # After a signal's exception nobody else will end this range. A second end is ignored.
+            self.end(error=interrupt)
+            raise
 
     def __call__(self, function: _Function) -> _Function:
         return decorate(function, self)
@@ -208,7 +215,8 @@ def range(
 
     `inputs` holds tensors in any nesting, and only their shapes, dtypes and device are read.
     """
-    if compiling():
+    # This is `compiling()`, without the cost of calling it.
+    if "torch._dynamo" in sys.modules and sys.modules["torch.compiler"].is_dynamo_compiling():
         return _NOTHING  # type: ignore[no-any-return]
     if inputs is None and attributes is None:
         return (type(name) is str and _named.get(name)) or named(name)

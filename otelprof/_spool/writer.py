@@ -21,7 +21,7 @@ from time import monotonic_ns
 
 import msgspec
 
-from otelprof._core.guard import ignoring, pass_on_if_signalled
+from otelprof._core.guard import ignoring, pass_on_if_signalled, raised_by_signal
 from otelprof._core.threads import new_reentrant_lock
 from otelprof._spool import folder
 from otelprof._spool.records import (
@@ -38,7 +38,9 @@ from otelprof._spool.records import (
 
 _RETRY_S = 0.5
 MAX_NOTE_BYTES = SEGMENT_BYTES // 2
-_pack = HEAD.pack
+# From a tag, a lane and a time. Ranges pass its result to `Journal.write` themselves, because a
+# call to `Journal.edge` would add a tenth to their cost.
+edge_record = _pack = HEAD.pack
 
 # A note without its time: the tag, the checksum and the padded payload.
 EncodedNote = tuple[int, int, bytes]
@@ -121,12 +123,15 @@ class Journal:
         self.write: Callable[[bytes], object] = _no_room
 
     def edge(self, tag: int, lane: int) -> None:
-        """Begin or end a plain range now. This is the hot path."""
-        record, write = _pack(tag, lane, monotonic_ns()), self.write
+        """Begin or end a plain range now."""
         try:
-            write(record)
+            self.write(_pack(tag, lane, monotonic_ns()))
         except ValueError as error:
-            self._refused(error, record, spans=tag & BEGIN)
+            self.retry_edge(error, tag, lane)
+
+    def retry_edge(self, error: BaseException, tag: int, lane: int) -> None:
+        """`error` came from writing an `edge_record`. It is raised unless the segment is full."""
+        self._refused(error, _pack(tag, lane, monotonic_ns()), spans=tag & BEGIN)
 
     def note(self, note: Note, time_ns: int = 0, spans: int = 0) -> None:
         """Append a note. `spans` is how many would be lost with it."""
@@ -145,8 +150,9 @@ class Journal:
         except ValueError as error:
             self._refused(error, record, 0)
 
-    def _refused(self, error: ValueError, record: bytes, spans: int) -> None:
-        pass_on_if_signalled(error)
+    def _refused(self, error: BaseException, record: bytes, spans: int) -> None:
+        if type(error) is not ValueError or raised_by_signal(error):
+            raise error
         self._overflow(record, spans)
 
     def _overflow(self, record: bytes, spans: int) -> None:
