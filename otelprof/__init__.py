@@ -4,6 +4,7 @@ from otelprof._core.imports import libraries_first as _libraries_first
 
 with _libraries_first():
     from otelprof._core.version import __version__ as __version__
+    from otelprof._hooks.launch.block import run
     from otelprof._hooks.profile import profile
     from otelprof._record.ranges import mark
     from otelprof._record.ranges import range as range
@@ -11,4 +12,4 @@ with _libraries_first():
     from otelprof._record.steps import step_range
 
 # Without `range`, so that `from otelprof import *` leaves the built-in alone.
-__all__ = ["ProfilerAction", "mark", "profile", "schedule", "step_range"]
+__all__ = ["ProfilerAction", "mark", "profile", "run", "schedule", "step_range"]

@@ -8,7 +8,7 @@ import sys
 
 from otelprof._core.guard import guard
 from otelprof._core.imports import libraries_first
-from otelprof._hooks import garbage
+from otelprof._hooks import exits, garbage, workers
 from otelprof._hooks.lifetimes import PHASES, PROFILER, Lifetime
 from otelprof._hooks.nvtx import inventory as nvtx
 from otelprof._hooks.patching import Hook, Patch
@@ -21,7 +21,7 @@ _patches: dict[Hook, Patch] = {}
 
 
 def hooks_by_library() -> dict[str, tuple[Hook, ...]]:
-    found = {"Python": garbage.HOOKS, "NVTX": nvtx.HOOKS}
+    found = {"Python": (*garbage.HOOKS, *workers.HOOKS, *exits.HOOKS), "NVTX": nvtx.HOOKS}
     for name in _loaded_frameworks():
         with guard(f"loading the hooks for {name}"), libraries_first():
             found[name] = importlib.import_module(f"otelprof._hooks.{name}.inventory").HOOKS

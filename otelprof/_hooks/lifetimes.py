@@ -14,6 +14,7 @@ PROFILER = Lifetime("a profiler runs")
 PHASES = Lifetime("a profiler runs with `phases`")
 LOOP = Lifetime("`otelprof run` or a trainer's callback runs")
 RUN = Lifetime("`otelprof run` runs")
+CHILD = Lifetime("a recorded process has started this one")
 STEP_IN_BACKWARD = Lifetime("`otelprof run` has seen an optimizer step inside a backward pass")
 # These three never end: results are read after a profiler stops, and a trainer can train again.
 TRAINER_CALLBACK = Lifetime("the callback for Hugging Face's `Trainer` has been made")

@@ -77,9 +77,10 @@ def session_for(framework: str) -> Session | None:
 
 def end_step(framework: str) -> None:
     """A step of the script has ended, and the next begins."""
+    woke = current.dormant and current.wake()
     if (loop := _running) is None:
         return
-    was_running = loop.session.running
+    was_running = loop.session.running and not woke
     if (session := loop.lead(framework)) is not None and was_running:
         session.step()
     else:

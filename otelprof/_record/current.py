@@ -5,12 +5,13 @@ import time
 from collections.abc import Callable, Sized
 from typing import Protocol
 
+from otelprof._core.guard import guard
 from otelprof._core.settings import Settings
 from otelprof._record import profiled_thread
 from otelprof._record.bridge import Bridge
 from otelprof._record.compiling import quickest_compiling
 from otelprof._record.framework import OpenWindow
-from otelprof._record.membership import Membership
+from otelprof._record.membership import Membership, Parent
 from otelprof._record.tasks import quickest_running_loop
 from otelprof._spool import locks, writer
 from otelprof._spool.writer import Journal
@@ -32,6 +33,7 @@ class RunningSession(Protocol):
     def numbers_own_steps(self) -> bool: ...
     @property
     def window(self) -> OpenWindow: ...
+    def joined_group(self) -> None: ...
     def begin_step(self, number: int, opener: object) -> bool: ...
     def end_step(self, error: BaseException | None = None) -> None: ...
 
@@ -41,6 +43,7 @@ class Current:
         "break_callbacks",
         "bridge",
         "compiling",
+        "dormant",
         "fork_callbacks",
         "forks",
         "journal",
@@ -49,6 +52,7 @@ class Current:
         "running_loop",
         "session",
         "shadowed",
+        "start_job",
         "step_callbacks",
         "stepping_thread",
         "stop_callbacks",
@@ -65,6 +69,9 @@ class Current:
         self.fork_callbacks: list[Callable[[], None]] = []
         # Those in use while steps are timed on a device's clock.
         self.timed_devices: list[int] = []
+        # A child of `otelprof run` is dormant until it shows a sign of training, and calls this.
+        self.start_job: Callable[[], None] | None = None
+        self.dormant = False
         self._clear()
 
     def _clear(self) -> None:
@@ -99,6 +106,30 @@ class Current:
                 before = self.shadowed.pop() if self.shadowed else (None, None, 0)
                 self.journal, self.session, self.stepping_thread = before
 
+    def wake(self) -> bool:
+        """Call at a sign of training. True if that has started a child's recording."""
+        if not self.dormant or self.start_job is None or self.session is not None:
+            return False
+        self.dormant = False
+        with guard("recording a worker"):
+            self.start_job()
+        return True
+
+    def joined_group(self) -> None:
+        """The job has just made its process group."""
+        self.membership.inherited_group = False
+        if not self.wake() and self.session is not None:
+            with guard("joining the other ranks"):
+                self.session.joined_group()
+
+    def as_parent(self) -> Parent:
+        """What a child is told of this process."""
+        me, journal = self.membership, self.journal
+        above = me.parent or Parent("")
+        if journal is None:
+            return Parent(me.nonce, me.taken or above.taken, above.spool, above.max_spool_bytes)
+        return Parent(me.nonce, me.taken or above.taken, journal.spool, journal.max_bytes)
+
     def before_fork(self) -> None:
         for callback in self.fork_callbacks:
             callback()
@@ -107,7 +138,10 @@ class Current:
         """A child shares the journal's mapping but not the place in it, so it must never write."""
         self.forks += 1
         writer.lock._at_fork_reinit()  # type: ignore[attr-defined]
+        parent, before = self.as_parent(), self.membership
         self._clear()
+        self.dormant, self.membership.parent = self.start_job is not None, parent
+        self.membership.inherited_group = before.inherited_group or before.place is not None
         locks.release_inherited()
         profiled_thread.forget_inherited()
 

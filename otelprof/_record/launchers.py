@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from hashlib import blake2b
 from typing import NamedTuple
 
 
@@ -16,6 +17,8 @@ class Launch(NamedTuple):
     attempt: int = 0
     # Sets this launch apart from others with its run id, where the launcher shows that.
     nonce: str = ""
+    # The launcher says that some ranks are on other machines.
+    spans_machines: bool = False
 
 
 # The innermost launcher first: workers inherit one SLURM_PROCID from `srun torchrun`.
@@ -61,27 +64,45 @@ def _local_rank(launch: Launch, environ: Mapping[str, str]) -> int | None:
     return launch.local_rank
 
 
+def _torchrun_folder(launch: Launch, environ: Mapping[str, str]) -> str:
+    """On one node, torchrun's <launch>/<attempt>/<local rank>/error.json names the launch."""
+    if _count(environ, "LOCAL_WORLD_SIZE") != launch.world_size:
+        return ""
+    return os.path.dirname(os.path.dirname(environ.get("TORCHELASTIC_ERROR_FILE", "")))
+
+
 def _nonce(launch: Launch, environ: Mapping[str, str]) -> str:
     restarts = environ.get("SLURM_RESTART_COUNT", "")
-    if launch.source in ("SLURM_PROCID", "PMI_RANK") and "SLURM_STEP_ID" in environ:
+    # One `srun` started all ranks, or the torchrun of every node.
+    nodes = _count(environ, "GROUP_WORLD_SIZE")
+    every_node = nodes is not None and nodes == _count(environ, "SLURM_STEP_NUM_NODES")
+    if folder := _torchrun_folder(launch, environ):
+        return folder
+    if (launch.source in ("SLURM_PROCID", "PMI_RANK") or every_node) and "SLURM_STEP_ID" in environ:
         return f"{restarts}.{environ['SLURM_STEP_ID']}"
-    error_file = environ.get("TORCHELASTIC_ERROR_FILE")
-    if error_file and _count(environ, "LOCAL_WORLD_SIZE") == launch.world_size:
-        # On one node, torchrun's <launch>/<attempt>/<local rank>/error.json names the launch.
-        return os.path.dirname(os.path.dirname(error_file))
     return restarts
+
+
+def _run_id(launch: Launch, environ: Mapping[str, str]) -> str | None:
+    for name in _RUN_VARIABLES:
+        # torchrun says "none" when it was given no --rdzv-id.
+        if (run_id := environ.get(name, "").strip()) not in ("", "none"):
+            return run_id
+    if attempts := os.path.dirname(_torchrun_folder(launch, environ)):
+        return blake2b(os.fsencode(attempts), digest_size=6).hexdigest()
+    return None
 
 
 def detect_launch(environ: Mapping[str, str] = os.environ) -> Launch:
     launch = _place(environ)
     if launch.source == "SLURM_PROCID" and launch.world_size is None and launch.rank == 0:
         launch = launch._replace(world_size=1)  # A batch script's own process.
-    run_ids = (environ.get(name, "").strip() for name in _RUN_VARIABLES)
+    here = _count(environ, "LOCAL_WORLD_SIZE")
     restarts = (_count(environ, f"{name}_RESTART_COUNT") for name in ("TORCHELASTIC", "SLURM"))
     return launch._replace(
         local_rank=_local_rank(launch, environ),
-        # torchrun says "none" when it was given no --rdzv-id.
-        run_id=next((run_id for run_id in run_ids if run_id not in ("", "none")), None),
+        run_id=_run_id(launch, environ),
         attempt=sum(count or 0 for count in restarts),
         nonce=_nonce(launch, environ),
+        spans_machines=here not in (None, launch.world_size),
     )

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -13,6 +14,8 @@ from otelprof._core.settings import Settings
 from otelprof._core.threads import call_within
 from otelprof._record.launchers import Launch, detect_launch
 from otelprof._record.values import text
+from otelprof._spool.folder import spool_root
+from otelprof._spool.launch_log import count_earlier
 from otelprof._spool.records import Identified
 
 _AGREE_TIMEOUT_S = 2.0
@@ -38,6 +41,16 @@ class _Agreement(Struct):
     made_at: float
 
 
+class Parent(NamedTuple):
+    """The process of the job that started this one."""
+
+    nonce: str
+    # The place that it, or a process above it, holds as a rank.
+    taken: Launch | None = None
+    spool: Path | None = None
+    max_spool_bytes: int = 0
+
+
 class Membership(Struct):
     """What this process has learnt of its place in the job."""
 
@@ -46,6 +59,13 @@ class Membership(Struct):
     agreement: _Agreement | None = None
     # The rank and the world's size, once the group has been asked.
     place: tuple[int, int] | None = None
+    parent: Parent | None = None
+    # A forked child has its parent's group, and must keep off that group's connections.
+    inherited_group: bool = False
+    # What the environment said, once this process had shown itself to be that rank.
+    taken: Launch | None = None
+    # How many launches this machine has seen that look like this one.
+    earlier_launches: int | None = None
 
 
 def _agree(process: Membership, group: Group, launch: Launch) -> _Agreement:
@@ -82,9 +102,18 @@ def _join(process: Membership, group: Group, launch: Launch) -> None:
         process.agreement = answers[0] if answers else None
 
 
-def identify(process: Membership, settings: Settings, group: Group | None) -> Identified:
-    launch = detect_launch()
-    if group is not None and process.place is None:
+def identify(
+    process: Membership, settings: Settings, group: Group | None, for_good: bool = False
+) -> Identified:
+    """`for_good` says that the job is past its start-up, so that no group is still to come."""
+    launch, parent = detect_launch(), process.parent
+    if process.inherited_group:
+        group = None
+    if for_good or group is not None:
+        process.taken = launch
+    if parent is not None and launch == parent.taken:
+        launch = Launch()  # A rank's helper has that rank's variables.
+    if group is not None and (process.place is None or process.place[1] == 1):
         _join(process, group, launch)
     # A group of one inside a larger launch says nothing about the launch.
     if process.place and (process.place[1] > 1 or launch.source is None):
@@ -95,8 +124,18 @@ def identify(process: Membership, settings: Settings, group: Group | None) -> Id
         )
     if agreed := process.agreement:
         launch = launch._replace(run_id=agreed.run_id, attempt=agreed.attempt, nonce=agreed.nonce)
-    named = settings.run_id or launch.run_id
     alone = launch.source is None or launch.world_size == 1
+    if parent is not None and not (alone or process.agreement or launch.spans_machines):
+        # The ranks of a launcher of the user's own have their parent in common.
+        launch = launch._replace(run_id=launch.run_id or parent.nonce)
+    named = settings.run_id or launch.run_id
+    if named and not (alone or process.agreement):
+        if for_good and process.earlier_launches is None:
+            alike = named, launch.attempt, settings.run_attempt, launch.nonce, launch.world_size
+            who = launch.rank, process.nonce
+            process.earlier_launches = count_earlier(spool_root(settings), alike, *who)
+        if process.earlier_launches:
+            launch = launch._replace(nonce=f"{launch.nonce}+{process.earlier_launches}")
     identity = Identity(
         run_id=text(named or process.nonce),
         attempt=launch.attempt if settings.run_attempt is None else settings.run_attempt,

@@ -121,11 +121,12 @@ class Recording:
         self._tending = new_lock()
         start_hidden(self._tend)
 
-    def settle_identity(self) -> None:
+    def settle_identity(self, for_good: bool = True) -> None:
         """Look again: process groups and some launchers' variables come after the start."""
-        self.identified = identify(current.membership, self._settings, self._find_group())
+        group = self._find_group()
+        self.identified = identify(current.membership, self._settings, group, for_good)
         self.journal.note(self.identified)
-        if not self.identified.shared:
+        if for_good and not self.identified.shared:
             warn_once(
                 "run-id",
                 "the ranks have no run id in common, so each makes its own traces. Set "

@@ -250,6 +250,11 @@ class Session:
     def end_step(self, error: BaseException | None = None) -> None:
         self._at_boundary(self._end_step, error)
 
+    def joined_group(self) -> None:
+        """Agree on the run now, as the first step may never end."""
+        if self._recording is not None and not self._identified:
+            self._recording.settle_identity(for_good=False)
+
     def open_guest_window(self, bridge: Bridge) -> None:
         """The job starts a profiler of its own. Steps and ranges now ship with its file."""
         self._at_boundary(self._open_guest_window, bridge)

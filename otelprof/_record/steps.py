@@ -29,6 +29,8 @@ class _StepRange:
         self._session: RunningSession | None = None
 
     def __enter__(self) -> None:
+        if current.dormant:
+            current.wake()
         session = current.session
         if session is not None:
             number = step_number(self._number)

@@ -24,6 +24,10 @@ SHIPPER_LOG = "shipper.log"
 NOTICES = "notices.log"
 CAPTURE_REQUEST = "capture.request"
 STACKS_REQUEST = "stacks.request"
+# A child of the job has begun a recording of its own.
+HAS_WORKERS = "has-workers"
+# In the folder of spools.
+LAUNCH_LOG = ".otelprof-launches"
 SEGMENT_PREFIX = "journal-"
 BLOCKED_PREFIX = "blocked-"
 WINDOW_PREFIX = "window-"

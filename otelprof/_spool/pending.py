@@ -170,6 +170,8 @@ class JournalState(Struct, kw_only=True):
     progress_ns: int = field(name="progress_ns", default=0)
     stalled_at_ns: int | None = field(name="stalled_at_ns", default=None)
     recovering: bool = field(name="recovering", default=False)
+    # When the job last said that its process may end.
+    resting_ns: int = field(name="resting_ns", default=0)
 
     def next_serial(self) -> int:
         self.serial += 1

@@ -170,6 +170,10 @@ class Stopped(_Note, tag=14):
     pass
 
 
+class Resting(_Note, tag=15):
+    """Until the job next makes progress, the end of its process is no death."""
+
+
 Note = (
     Defined
     | Identified
@@ -185,4 +189,5 @@ Note = (
     | Stacks
     | Gap
     | Stopped
+    | Resting
 )

@@ -100,18 +100,18 @@ class Journal:
         "_deferred",
         "_gap",
         "_mapping",
-        "_max_bytes",
         "_next_segment",
         "_preamble",
         "_retry_at",
-        "_spool",
+        "max_bytes",
+        "spool",
         "trouble",
         "write",
     )
 
     def __init__(self, spool: Path, max_bytes: int, preamble: Callable[[], list[Note]]) -> None:
-        self._spool = spool
-        self._max_bytes = max_bytes
+        self.spool = spool
+        self.max_bytes = max_bytes
         self._preamble = preamble
         self._mapping: mmap.mmap | None = None
         self._next_segment = 0
@@ -182,7 +182,7 @@ class Journal:
 
     @property
     def _blocked(self) -> Path:
-        return self._spool / folder.blocked_name(self._next_segment)
+        return self.spool / folder.blocked_name(self._next_segment)
 
     def _fits(self, record: bytes) -> bool:
         try:
@@ -222,9 +222,9 @@ class Journal:
         return self._mapping is not None
 
     def _map_segment(self) -> None:
-        if not make_room(self._spool, self._max_bytes, SEGMENT_BYTES):
+        if not make_room(self.spool, self.max_bytes, SEGMENT_BYTES):
             raise OSError("the spool has reached max_spool_bytes")
-        path = self._spool / folder.segment_name(self._next_segment)
+        path = self.spool / folder.segment_name(self._next_segment)
         draft, blocked = path.with_name(f".{path.name}"), self._blocked
         descriptor = folder.open_file(draft, os.O_RDWR | os.O_CREAT | os.O_TRUNC)
         try:

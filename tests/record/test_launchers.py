@@ -34,6 +34,21 @@ def test_two_steps_of_one_slurm_job_differ():
     assert first.run_id == second.run_id and first.nonce != second.nonce
 
 
+def test_two_torchruns_of_one_slurm_job_differ():
+    nodes = SLURM | TORCHRUN | {"GROUP_WORLD_SIZE": "2", "SLURM_STEP_NUM_NODES": "2"}
+    first, second = (detect_launch(nodes | {"SLURM_STEP_ID": step}) for step in "01")
+    assert first.run_id == second.run_id and first.nonce != second.nonce
+
+
+def test_torchrun_on_one_node_names_the_run_with_no_id():
+    def run_id(folder, attempt, rank):
+        file = {"TORCHELASTIC_ERROR_FILE": f"/tmp/{folder}/attempt_{attempt}/{rank}/error.json"}
+        place = {"RANK": str(rank), "WORLD_SIZE": "8", "TORCHELASTIC_RUN_ID": "none"}
+        return detect_launch(TORCHRUN | place | file).run_id
+
+    assert run_id("a", 0, 0) == run_id("a", 0, 1) == run_id("a", 1, 0) != run_id("b", 0, 0)
+
+
 JOB = """
     import otelprof, random
     random.seed(0)
@@ -58,6 +73,14 @@ def test_ranks_with_nothing_in_common_make_their_own_traces_and_say_so(jobs, shi
         (warning,) = job.finish().warnings
         assert "OTELPROF_RUN_ID" in warning
     assert len({span.trace_id for span in shipped().named("step")}) == 2
+
+
+def test_ranks_that_reuse_a_run_id_with_no_group_share_traces_only_within_a_launch(jobs, shipped):
+    for _ in range(2):
+        for job in [jobs.python(JOB, RANK=rank, WORLD_SIZE=2, run_id="again") for rank in (0, 1)]:
+            job.finish()
+    first, second = ([span.trace_id for span in shipped().named(f"rank {r}")] for r in (0, 1))
+    assert first == second and len(set(first)) == 2
 
 
 def test_the_same_command_twice_gives_separate_traces(jobs, shipped):

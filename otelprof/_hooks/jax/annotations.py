@@ -53,6 +53,7 @@ class _Entry:
 
     def begin_step(self) -> None:
         with guard("beginning a step"):
+            current.wake()
             loop.session_for("jax")
         session = current.session
         if session is not None and session.begin_step(self._number(session), self):

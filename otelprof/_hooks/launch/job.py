@@ -2,18 +2,21 @@
 
 import atexit
 import functools
-from collections.abc import Callable
+import os
+import sys
 from dataclasses import dataclass
 
-from otelprof._core.guard import guard, warn_once
+from otelprof._core.guard import ignoring, warn_once
 from otelprof._core.imports import libraries_first
 from otelprof._core.threads import new_lock, start_hidden
-from otelprof._hooks import inventory, workers
+from otelprof._hooks import exits, inventory, workers
 from otelprof._hooks.after_import import after_import
 from otelprof._hooks.lifetimes import LOOP, RUN
 from otelprof._hooks.loop import Loop
+from otelprof._record.current import current
 from otelprof._record.framework import Framework
 from otelprof._record.schedule import Schedule
+from otelprof._spool import folder
 
 _PATIENCE_S = 50.0
 _STEPS = (
@@ -37,21 +40,24 @@ class Job:
         self._orders = orders
         self._loop = Loop(orders.schedule, orders.settings, self._make_windows)
 
-    def start(self) -> None:
-        # A forked worker has a job of its own, and its parent's hooks.
-        first, workers.wrap = not RUN.holders, self._in_worker
+    def start(self, expects_steps: bool = True) -> None:
+        current.dormant, self._loop.handed_over = False, not expects_steps
+        follow(self._orders)
         with libraries_first():
-            inventory.hold(Job, RUN, LOOP)
+            inventory.hold(Job, LOOP)
             self._loop.start()
+        if (parent := current.membership.parent) is not None and parent.spool is not None:
+            with ignoring(OSError):
+                folder.write_file(parent.spool / folder.HAS_WORKERS, b"")
         # At exit, so that the script's threads, exit handlers and traceback all come first.
         atexit.register(self.finish)
-        start_hidden(self._watch_for_steps)
-        if first:
-            after_import("torch", _on_torch)
-            after_import("jax", lambda module: inventory.refresh())
+        if expects_steps:
+            start_hidden(self._watch_for_steps)
 
-    def finish(self) -> None:
-        if self._loop.stop(self.error) and self._has_no_steps() and not self.error:
+    def finish(self, error: BaseException | None = None) -> None:
+        atexit.unregister(self.finish)
+        error, was_silent = error or self.error, self._has_no_steps()
+        if self._loop.stop(error) and was_silent and self._has_no_steps() and not error:
             warn_once("no-steps", f"no steps were found, so only ranges were recorded. {_STEPS}")
 
     def _watch_for_steps(self) -> None:
@@ -62,11 +68,9 @@ class Job:
             warn_once("no-steps", f"no step has ended in {_PATIENCE_S:g} s. {_STEPS}")
 
     def _has_no_steps(self) -> bool:
-        return not (self._loop.session.steps_done or self._loop.handed_over)
-
-    def _in_worker(self, function: Callable[..., object]) -> Callable[..., object]:
-        self._loop.handed_over = True
-        return functools.partial(_run_worker, self._orders, function)
+        journal = current.journal
+        has_workers = journal is not None and os.path.exists(journal.spool / folder.HAS_WORKERS)
+        return not (self._loop.session.steps_done or self._loop.handed_over or has_workers)
 
     def _make_windows(self, framework: str) -> Framework:
         if framework == "torch":
@@ -86,18 +90,25 @@ def _on_torch(_: object) -> None:
     inventory.refresh()
 
 
-def _run_worker(orders: Orders, function: Callable[..., object], *args: object) -> object:
-    job = None
-    with guard("profiling a worker"):
-        job = Job(orders)
-        job.start()
-    try:
-        return function(*args)
-    except BaseException as error:
-        if job is not None:
-            job.error = error
-        raise
-    finally:
-        # A forked worker runs no exit handlers.
-        if job is not None:
-            job.finish()
+def follow(orders: Orders) -> None:
+    """Watch for signs of training, in this process and in those that it starts."""
+    first, workers.orders = not RUN.holders, orders
+    current.start_job = functools.partial(_start_worker, orders)
+    with libraries_first():
+        inventory.hold(Job, RUN)
+    if first:
+        after_import("torch", _on_torch)
+        after_import("jax", lambda module: inventory.refresh())
+
+
+def stop_following() -> None:
+    workers.orders = current.start_job = None
+    inventory.release(Job, RUN, LOOP)
+
+
+def _start_worker(orders: Orders) -> None:
+    job = Job(orders)
+    job.start(expects_steps=False)
+    exits.end_worker = job.finish
+    # No frame of ours lies under this script, to catch the exception that ends it.
+    atexit.register(lambda: job.finish(getattr(sys, "last_value", None)))

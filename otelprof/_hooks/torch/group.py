@@ -1,8 +1,21 @@
 """torch.distributed's default process group."""
 
+from typing import Any
+
 import torch.distributed as dist
 
+from otelprof._hooks.patching import Patch
+from otelprof._record.current import current
 from otelprof._record.membership import Group
+
+
+def follow_default(update: Any, patch: Patch) -> Any:
+    def update_and_tell(group: Any) -> None:
+        update(group)
+        if group is not None and patch.active:
+            current.joined_group()
+
+    return update_and_tell
 
 
 def find_group() -> Group | None:

@@ -2,7 +2,7 @@
 
 import torch
 
-from otelprof._hooks import workers
+from otelprof._hooks import exits
 from otelprof._hooks.lifetimes import (
     LOOP,
     PHASES,
@@ -17,6 +17,7 @@ from otelprof._hooks.patching import Hook
 from otelprof._hooks.torch import (
     export,
     graphs,
+    group,
     handler,
     kineto,
     neighbours,
@@ -81,6 +82,12 @@ def _communication() -> list[Hook]:
     dist, functional = "torch.distributed", "torch.distributed._functional_collectives"
     waits, on_device = "times waiting for a collective", "times FSDP's waits on the device"
     return [
+        Hook(
+            f"{dist}.distributed_c10d:_update_default_pg",
+            group.follow_default,
+            (PROFILER, RUN),
+            "sees the ranks meet",
+        ),
         Hook(
             f"{dist}:Reducer.prepare_for_backward",
             backward.note_reducer,
@@ -257,10 +264,11 @@ def _scripts() -> list[Hook]:
             )
             for package in ("lightning.pytorch", "pytorch_lightning")
         ),
-        # `spawn` calls the first of these, and scripts may call the second.
-        *(
-            Hook(f"{module}:start_processes", workers.follow_workers, (RUN,), "records workers")
-            for module in ("torch.multiprocessing.spawn", "torch.multiprocessing")
+        Hook(
+            "torch.multiprocessing.spawn:_wrap",
+            exits.follow_torch_worker,
+            (RUN,),
+            "records workers",
         ),
     ]
 

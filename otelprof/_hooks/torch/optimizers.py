@@ -75,6 +75,12 @@ class StepFinder:
 
     def around_step_hook(self, hook_step: Any, patch: Patch) -> Any:
         """torch passes each optimizer class's `step` through this, and keeps the result."""
+        kinds = [patch.owner]
+        for kind in kinds:  # Those that were in use before `otelprof.run` have passed already.
+            kinds += type.__subclasses__(kind)
+            step: Any = vars(kind).get("step")
+            if getattr(step, "hooked", False) and step.__code__.co_name != "step_and_tell":
+                kind.step = self._around(step)
         return staticmethod(lambda step: self._around(hook_step(step)))
 
     def around_scaler(self, step: Any, patch: Patch) -> Any:

@@ -59,6 +59,9 @@ class Assembler:
 
     def job_died(self, time_ns: int) -> None:
         state, period = self._state, self._state.current
+        if state.resting_ns > state.progress_ns:
+            self.job_stopped()
+            return
         state.last_ns = max(state.last_ns, time_ns)
         if period.number is None and (last := last_step(state)) is not None:
             # Between steps there is none to mark, so the last step reports the death.
@@ -128,6 +131,8 @@ class Assembler:
                 self._on_loss(note.spans, note.why)
                 state.current.broken = True
                 ranges.abandon_all(state)
+            case records.Resting():
+                state.resting_ns = time_ns
             case records.Stopped():
                 self.job_stopped()
 
