@@ -20,7 +20,10 @@ groups:
 
       - alert: OtelprofStalled
         # No `for`: the rank has already waited out its stall_timeout_s.
-        expr: max by (job, otelprof_run_id, otelprof_role, otelprof_rank) (otelprof_stalled) > 0
+        # Ranks that wait for one that evaluates or saves are not in a hang.
+        expr: >-
+          max by (job, otelprof_run_id, otelprof_role, otelprof_rank) (otelprof_stalled) > 0
+          unless on (job, otelprof_run_id) max_over_time(otelprof_working[1m]) > 0
         labels: {severity: critical}
         annotations:
           summary: >-

@@ -33,7 +33,7 @@ KIND = _define(
     "otelprof.kind",
     "every span",
     "`step`, `rank`, `range`, `op`, `launch`, `kernel`, `memcpy`, `memset`, `python`, `compile`, "
-    "`gc`, `stall` or `other`.",
+    "`gc`, `stall`, `pause` or `other`.",
 )
 DEVICE = _define("otelprof.device", "every span, events about tensors", "`cpu`, `cuda:0`, `tpu:1`.")
 DEVICE_NAME = _define("otelprof.device.name", "device spans", "The device's model.")
@@ -60,7 +60,7 @@ OP_ID = _define("otelprof.op_id", "NVTX ranges", "torch's id of the call.")
 CODE_FUNCTION = _define("code.function.name", "Python frames, ops, events", "The function.")
 CODE_FILE = _define("code.file.path", "Python frames, ops, events", "The source file.")
 CODE_LINE = _define("code.line.number", "Python frames, ops, events", "The source line.")
-CODE_STACK = _define("code.stacktrace", "`stall` spans, ops", "Python stacks.")
+CODE_STACK = _define("code.stacktrace", "`stall` and `pause` spans, ops", "Python stacks.")
 
 _COLLECTIVES = "collective ops and kernels"
 COLLECTIVE_NAME = _define("otelprof.collective.name", _COLLECTIVES, "Such as `allreduce`.")
@@ -134,7 +134,8 @@ KERNELS_UNTRACED = _define(
 REASON = _define(
     "otelprof.reason",
     "`rank` spans",
-    "Why a rank shipped the step by itself: `slow`, `failed`, `non_finite`, `stalled`, "
+    "Why a rank shipped the step by itself: `slow`, `checkpoint`, `failed`, `non_finite`, "
+    "`paused`, `stalled`, "
     "`recovered`, `died`, `capture`, or `late_events` for events that came after the step left.",
 )
 BASELINE = _define("otelprof.baseline_ns", "slow `rank` spans", "The rank's usual step time.")
@@ -145,6 +146,11 @@ STALL_COLLECTIVE = _define(
     "otelprof.stall.last_collective", "`stall` spans", "The last one entered."
 )
 STALL_COLLECTIVES = _define("otelprof.stall.collectives", "`stall` spans", "How many were entered.")
+PAUSE_WORKING = _define(
+    "otelprof.pause.working",
+    "`pause` spans",
+    "The rank makes progress, but not in steps or collectives.",
+)
 EXCEPTION_TYPE = _define("exception.type", "`exception` events", "The exception's class.")
 EXCEPTION_MESSAGE = _define("exception.message", "`exception` events", "Its message.")
 EXCEPTION_STACK = _define("exception.stacktrace", "`exception` events", "Its traceback.")

@@ -26,8 +26,11 @@ Kind = Literal[
     "compile",
     "gc",
     "stall",
+    "pause",
     "other",
 ]
+# These report, while it lasts, that a rank has stopped stepping.
+HALT_KINDS = ("stall", "pause")
 DEVICE_KINDS = ("kernel", "memcpy", "memset")
 
 

@@ -14,6 +14,8 @@ StepKey = tuple[int, int]
 OTHER = "other"
 OPERATORS = "operators"
 BETWEEN = "between_steps"
+# Gravest first: silence where the job should be busy, silence elsewhere, and work of another kind.
+STALL_KINDS = ("stall", "pause", "work")
 
 
 class StepRecord(Struct, kw_only=True):
@@ -95,6 +97,8 @@ class Stall(Struct, kw_only=True):
     stacks: str = ""
     # `stalled` until the rank has `recovered` or `died`.
     outcome: str = "stalled"
+    # One of `STALL_KINDS`.
+    kind: str = "stall"
     trace_id: str | None = None
 
     @property

@@ -98,6 +98,12 @@ COMPILATIONS = _define(
     by=(names.DISTURBED,),
 )
 STALLED = _define("otelprof.stalled", "gauge", "", "1 while the rank makes no progress, else 0.")
+WORKING = _define(
+    "otelprof.working",
+    "gauge",
+    "",
+    "1 while the rank makes progress in long work with no step or collective, else 0.",
+)
 
 MEMORY_ALLOCATED = _define(
     "otelprof.memory.allocated", "gauge", "By", "Memory in use.", by=(names.DEVICE,)

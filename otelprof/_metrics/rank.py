@@ -44,6 +44,7 @@ class JobMetrics:
         self.published.set()
         self._wake, self._checkpointed = wake, checkpointed
         self._ranges = RangeLabels()
+        self._working = False
         self._devices: set[str | bool] = set()
         _start_at_zero(meters)
         for name, labels in (*meters.totals.histograms, *meters.totals.gauges):
@@ -92,7 +93,12 @@ class JobMetrics:
             meters.set(metric.MEMORY_PEAK, peak, device)
 
     def record_health(
-        self, counts: SpanCounts, spool_bytes: int, paused_s: float, stalled: bool
+        self,
+        counts: SpanCounts,
+        spool_bytes: int,
+        paused_s: float,
+        stalled: bool,
+        working: bool = False,
     ) -> None:
         """`counts` and `paused_s` are running totals."""
         meters = self.meters
@@ -105,10 +111,11 @@ class JobMetrics:
             meters.set(metric.SPOOL_SPANS, max(counts.spooled, 0))
             meters.set(metric.SPOOL_SIZE, spool_bytes)
             meters.set(metric.STALLED, int(stalled and not self.closing))
+            meters.set(metric.WORKING, int(working and not self.closing))
             if stalled and not meters.totals.stalled:
                 meters.add(metric.REMARKABLE_STEPS, 1, "stalled")
-        if stalled != meters.totals.stalled:
-            meters.totals.stalled = stalled
+        if (stalled, working) != (meters.totals.stalled, self._working):
+            meters.totals.stalled, self._working = stalled, working
             self.urgent = True
             self._wake(self)
 
@@ -130,6 +137,7 @@ class JobMetrics:
             with self.meters.lock:
                 # Prometheus shows a series' last value for minutes, and an ended job does not hang.
                 self.meters.set(metric.STALLED, 0)
+                self.meters.set(metric.WORKING, 0)
             self.closed.clear()
             self.closing = True
             self._wake(self)

@@ -13,7 +13,7 @@ from otelprof._otlp.decode import count_spans, scopes_of
 _KEPT_ATTRIBUTE_BYTES = 256
 _KEPT_ATTRIBUTES = 32
 _KEPT_CHARACTERS = 256
-_KEPT_KINDS = ("step", "rank", "range", "stall")
+_KEPT_KINDS = ("step", "rank", "range", "stall", "pause")
 
 
 def halve(request: Request) -> tuple[Request, Request]:

@@ -4,9 +4,7 @@ import itertools
 import os
 import shutil
 import sys
-import threading
 import time
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,6 +19,7 @@ from otelprof._record.current import current
 from otelprof._record.membership import Group, identify
 from otelprof._record.shipper_process import ShipperProcess
 from otelprof._record.values import text
+from otelprof._record.whereabouts import python_stacks, written_bytes
 from otelprof._spool import folder, locks, writer
 from otelprof._spool.documents import (
     Capture,
@@ -32,33 +31,19 @@ from otelprof._spool.documents import (
     write_document,
 )
 from otelprof._spool.notices import NoticeReader
-from otelprof._spool.records import Began, Stacks, Stopped, WindowClosed
+from otelprof._spool.records import Began, Stopped, WindowClosed, Wrote
 from otelprof._spool.writer import Journal, make_room
 
 _TEND_EVERY_S = 0.5
 _WAIT_POLL_S = 0.02
 _LEAST_FREE_BYTES = 16 << 20
-_STACK_FRAMES = 12
+# Between two looks. A log grows by less.
+_LEAST_WRITTEN_BYTES = 256 << 10
 _WATCHED = (folder.MANIFEST, folder.CAPTURE_REQUEST, folder.STACKS_REQUEST)
 _ROUNDS_PER_CHECK_UP = 10
 _ROUNDS_PER_TOUCH = 7200
 
 _profilers = itertools.count()
-
-
-def _python_stacks(stepping_thread: int) -> str:
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
-    frames = sys._current_frames()
-    del frames[get_ident()]
-    stacks = []
-    # Innermost and most relevant first, because backends cut long values.
-    for ident in sorted(frames, key=lambda ident: ident != stepping_thread):
-        stacks.append(f"Thread {names.get(ident, ident)} (most recent call first):")
-        for frame, line in itertools.islice(traceback.walk_stack(frames[ident]), _STACK_FRAMES):
-            stacks.append(
-                f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
-            )
-    return text("\n".join(stacks), 64 << 10)
 
 
 def open_recording(
@@ -87,6 +72,7 @@ class Recording:
         self._stepping_thread = get_ident()
         self.identified = identify(current.membership, settings, find_group())
         self.capture: Capture | None = None
+        self._written = written_bytes()
         # Gives the period that is running and its start, for a spool that has to be made again.
         self.period: Callable[[], tuple[Began, int]] | None = None
         self._manifest = Manifest(
@@ -208,6 +194,7 @@ class Recording:
                     gc_pauses.flush()
                     if checks_up and (memory := process_memory()):
                         self.journal.note(memory)
+                        self._note_writing()
                     if rounds % _ROUNDS_PER_TOUCH == 0:
                         self._touch()
 
@@ -255,7 +242,15 @@ class Recording:
             folder.remove_file(request)
         if os.path.exists(request := self.spool / folder.STACKS_REQUEST):
             folder.remove_file(request)
-            self.journal.note(Stacks(_python_stacks(self._stepping_thread)))
+            self._note_writing()
+            stepping = current.stepping_thread or self._stepping_thread
+            has_device = bool(current.timed_devices) or "jax" in sys.modules
+            self.journal.note(python_stacks(stepping, has_device))
+
+    def _note_writing(self) -> None:
+        before, self._written = self._written, written_bytes()
+        if self._written - before >= _LEAST_WRITTEN_BYTES:
+            self.journal.note(Wrote())
 
     def _print_notices(self) -> None:
         for notice in self._notices.take_new():

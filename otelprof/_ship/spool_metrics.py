@@ -82,9 +82,9 @@ class SpoolMetrics:
             self._memory[memory.device] = memory
 
     def health(self, counts: SpanCounts, spool_bytes: int) -> None:
-        stalled = self._state.stalled_at_ns is not None
+        stalled, working = self._state.stalled_at_ns is not None, self._state.working
         if (job := self._started() if stalled else self._job) is not None:
-            job.record_health(counts, spool_bytes, self._state.paused_ns / 1e9, stalled)
+            job.record_health(counts, spool_bytes, self._state.paused_ns / 1e9, stalled, working)
 
     def publish(self) -> None:
         """The checkpoint has the totals, so they may be exported."""

@@ -70,6 +70,8 @@ class Period(Struct, kw_only=True, omit_defaults=True):
     folded_ns: int = field(name="folded_ns", default=0)
     # The wait for this step's batch, where that came before the step.
     earlier_data_ns: int = field(name="earlier_data_ns", default=0)
+    # Time in checkpoints between the last step and this one.
+    earlier_checkpoint_ns: int = field(name="earlier_checkpoint_ns", default=0)
     # The elements in its largest batch, whose shapes it shows, and the counts of its last.
     largest_batch: int = field(name="largest_batch", default=0)
     last_batch: Attributes = field(name="last_batch", default=())
@@ -170,6 +172,8 @@ class JournalState(Struct, kw_only=True):
     progress_ns: int = field(name="progress_ns", default=0)
     stalled_at_ns: int | None = field(name="stalled_at_ns", default=None)
     recovering: bool = field(name="recovering", default=False)
+    # It makes progress that its peers may be waiting for, such as an evaluation.
+    working: bool = field(name="working", default=False)
     # When the job last said that its process may end.
     resting_ns: int = field(name="resting_ns", default=0)
 

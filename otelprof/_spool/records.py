@@ -157,6 +157,8 @@ class Memory(_Note, tag=11):
 
 class Stacks(_Note, tag=12):
     text: str
+    # The stepping thread waits for a device's result.
+    awaits_device: bool = False
 
 
 class Gap(_Note, tag=13):
@@ -172,6 +174,10 @@ class Stopped(_Note, tag=14):
 
 class Resting(_Note, tag=15):
     """Until the job next makes progress, the end of its process is no death."""
+
+
+class Wrote(_Note, tag=16):
+    """The process has lately written a good deal, so a checkpoint is making progress."""
 
 
 Note = (
@@ -190,4 +196,5 @@ Note = (
     | Gap
     | Stopped
     | Resting
+    | Wrote
 )

@@ -21,7 +21,7 @@ _FRAME_BYTES = 4
 # Significance is a tier, then a duration. The lowest folds first.
 _TIER = 1 << 56
 _FRAME, _MEMORY_EVENT, _WORK, _EVENT, _LANDMARK, _FAULT = (tier * _TIER for tier in range(6))
-_TIERS = {"python": _FRAME, "range": _LANDMARK, "stall": _FAULT}
+_TIERS = {"python": _FRAME, "range": _LANDMARK, "stall": _FAULT, "pause": _FAULT}
 # A launch call says little that its op and kernel do not, unless it blocks for long.
 _LAUNCH_DISCOUNT = 16
 
@@ -122,7 +122,7 @@ def _significance(part: StepWork, events: list[tuple[int, Mark]]) -> Sequence[in
 def _tier(work: Slice) -> int:
     if work.detail is not None and work.detail.error is not None:
         return _FAULT
-    if work.site.kind != "stall" and is_collective(work):
+    if work.site.kind not in ("stall", "pause") and is_collective(work):
         return _LANDMARK
     return _TIERS.get(work.site.kind, _WORK)
 

@@ -6,8 +6,17 @@ from math import prod
 from msgspec.structs import replace
 
 from otelprof._core import attributes as names
-from otelprof._core.model import DEVICE_KINDS, Detail, Lane, Slice, Step, StepSpans, Timeline
-from otelprof._core.step_record import BETWEEN, OTHER, Stall, StepRecord
+from otelprof._core.model import (
+    DEVICE_KINDS,
+    HALT_KINDS,
+    Detail,
+    Lane,
+    Slice,
+    Step,
+    StepSpans,
+    Timeline,
+)
+from otelprof._core.step_record import BETWEEN, OTHER, STALL_KINDS, Stall, StepRecord
 from otelprof._core.totals import DEVICE_ATTRIBUTES, Costs
 from otelprof._traces.costs import add_costs, shapes_of
 from otelprof._traces.phases import derive_parts, phase_named, phase_of
@@ -52,8 +61,8 @@ class RankMeter:
             error=detail.error,
             trace_id=spans.trace_id,
         )
-        slices = [piece for piece in spans.slices if piece.site.kind != "stall"]
-        stall = next((piece for piece in spans.slices if piece.site.kind == "stall"), None)
+        slices = [piece for piece in spans.slices if piece.site.kind not in HALT_KINDS]
+        stall = next((piece for piece in spans.slices if piece.site.kind in HALT_KINDS), None)
         if stall:
             self._add_stall(record, stall, slices)
         if record.reason in ("recovered", "died") and (known := self.stalls.get(record.number)):
@@ -101,16 +110,18 @@ class RankMeter:
 
     def _add_stall(self, record: StepRecord, span: Slice, slices: Sequence[Slice]) -> None:
         waited_ns = span.end_ns - span.start_ns
-        if known := self.stalls.get(record.number):
-            known.waited_ns = max(known.waited_ns, waited_ns)
+        stated, known = span.attributes, self.stalls.get(record.number)
+        kind = "work" if stated.get(names.PAUSE_WORKING) else span.site.kind
+        if known and STALL_KINDS.index(known.kind) <= STALL_KINDS.index(kind):
+            known.waited_ns = max(known.waited_ns, waited_ns if known.kind == kind else 0)
             return
-        stated = span.attributes
         ranges = stated.get(names.STALL_RANGES, ())
         lines = tuple(map(str, ranges) if isinstance(ranges, tuple) else str(ranges).split("\n"))
         last = str(stated.get(names.STALL_COLLECTIVE, "")) or None
         entered = stated.get(names.STALL_COLLECTIVES)
         self.stalls[record.number] = Stall(
             step=record.number,
+            kind=kind,
             waited_ns=waited_ns,
             open_ranges=lines,
             last_collective=last,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from otelprof._core.step_record import Stall, StepKey, StepRecord
 from otelprof._verdict.evidence import grouped
 from otelprof._verdict.finding import Finding, listed, numbers_of, sentence
+from otelprof._verdict.hangs import hangs_of
 from otelprof._verdict.run import Run
 
 # What gloo, NCCL and JAX raise on the ranks that are left when one has gone.
@@ -38,7 +39,7 @@ def _finding(kind: str, same: Sequence[StepRecord], summary: str, advice: str = 
 def find_endings(run: Run) -> list[Finding]:
     """Deaths and failures. Those that only followed from another's are evidence, not findings."""
     ordered = sorted(run.steps, key=_in_order)
-    hung = [stall for stall in run.stalls if stall.outcome != "recovered"]
+    hung = [stall for hang in hangs_of(run) for stall in hang if stall.outcome != "recovered"]
     stalled = {stall.rank for stall in hung}
     # A rank that was killed while it hung is part of the hang.
     dead = [step for step in ordered if step.reason == "died" and step.rank not in stalled]

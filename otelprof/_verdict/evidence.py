@@ -23,8 +23,8 @@ _CUT_SHORT = ("failed", "died", "stalled", "recovered")
 
 class Evidence(Struct):
     steps: list[StepRecord]
-    # Why each of the other steps is left out: `start-up`, `paused`, `cut short`, `backlog`
-    # or `unmarked`.
+    # Why each of the other steps is left out: `start-up`, `paused`, `idle`, `cut short`,
+    # `backlog` or `unmarked`.
     excluded: dict[StepKey, str]
 
 
@@ -39,13 +39,17 @@ def select_evidence(run: Run) -> Evidence:
     """What disturbs one rank makes the others wait, so a step is left out on all or on none."""
     ordered = sorted(run.steps, key=lambda step: (step.key, step.rank))
     by_step = grouped(ordered, lambda step: step.key)
-    stalled = {stall.step for stall in run.stalls}
+    stalled = {stall.step for stall in run.stalls if stall.kind == "stall"}
+    # A pause between two steps is reported with the first, and lengthens the second.
+    pauses = {stall.step or 0 for stall in run.stalls if stall.kind != "stall"}
     excluded = {}
     for key, ranks in by_step.items():
         if ranks[0].number is None:
             excluded[key] = "unmarked"
         elif ranks[0].number in stalled or any(s.error or s.reason in _CUT_SHORT for s in ranks):
             excluded[key] = "cut short"
+        elif key[1] in pauses or key[1] - 1 in pauses:
+            excluded[key] = "idle"
         elif any(s.disturbed or s.paused_ns > _PAUSE_SHARE * s.duration_ns for s in ranks):
             excluded[key] = "paused"
     whole = {key: ranks for key, ranks in by_step.items() if key not in excluded}

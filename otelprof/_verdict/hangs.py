@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from msgspec.structs import replace
+
 from otelprof._core.step_record import Stall
 from otelprof._verdict.causes import cause_of, place_in_words
 from otelprof._verdict.evidence import grouped
@@ -15,11 +17,16 @@ _ADVICE = {
     "communication": "Every rank entered the collective. Check the network, and that all ranks "
     "pass it the same group and sizes.",
 }
-_READ_THE_STACK = "The stall span's code.stacktrace shows where it is."
+_READ_THE_STACK = "The stall or pause span's code.stacktrace shows where it is."
 
 
 def find_stalls(run: Run, ended: Collection[int]) -> list[Finding]:
     """One finding for each hang. `ended` holds the ranks that died or failed."""
+    return [_describe(run, hang, ended) for hang in hangs_of(run)]
+
+
+def hangs_of(run: Run) -> list[list[Stall]]:
+    """The stalls of each hang, with the pauses of the ranks that the others waited for."""
     episodes: list[list[Stall]] = []
     for stall in sorted(run.stalls, key=lambda stall: (stall.step or 0, stall.rank)):
         last = episodes[-1] if episodes else []
@@ -29,7 +36,22 @@ def find_stalls(run: Run, ended: Collection[int]) -> list[Finding]:
             last.append(stall)
         else:
             episodes.append([stall])
-    return [_describe(run, episode, ended) for episode in episodes]
+    return [hang for episode in episodes if (hang := _hang_in(episode))]
+
+
+def _hang_in(episode: list[Stall]) -> list[Stall]:
+    by_kind = grouped(episode, lambda stall: stall.kind)
+    stalls, pauses = by_kind.get("stall", []), by_kind.get("pause", [])
+    waiting = [stall for stall in stalls if stall.phase in ("collective", "backward")]
+    if not waiting:
+        return stalls
+    # To wait for a rank that evaluates or saves is no hang, unless the wait ends the job.
+    survived = all(stall.outcome != "died" for stall in episode)
+    if "work" in by_kind and waiting == stalls and survived and not pauses:
+        return []
+    if all(stall.outcome == "recovered" for stall in stalls):
+        pauses = [replace(pause, outcome="recovered") for pause in pauses]
+    return stalls + pauses
 
 
 def _culprits(run: Run, stalls: list[Stall], ended: Collection[int]) -> tuple[list[int], str, str]:

@@ -18,10 +18,11 @@ _LEAST_NS = 5_000_000
 # A busy machine delays any step now and then. A finding is at least so many times the usual
 # length and so much longer, or keeps coming for a reason that a busy machine does not give.
 _BEYOND_NOISE = ((1.5, 1_000_000_000), (3.0, 250_000_000), (10.0, 100_000_000))
-_RECURRING_CAUSES = ("gc", "checkpoint")
+_RECURRING_CAUSES = ("gc",)
 _RECURRING_TIMES = 3
 _RECURRING_SHARE = 0.10
 _SPREADS = 6
+_SAVING = "checkpoint"
 
 
 class SlowStep(Struct, kw_only=True):
@@ -29,6 +30,7 @@ class SlowStep(Struct, kw_only=True):
     step: StepRecord
     ranks: list[int]
     usual_ns: float
+    took_ns: float
     lost_ns: float
     rank: int | None
     part: str
@@ -46,8 +48,14 @@ def find_slow_steps(run: Run, steps: Sequence[StepRecord]) -> list[SlowStep]:
         for at, ranks in enumerate(by_step):
             nearby = slice(max(0, at - _NEIGHBOURS), at + _NEIGHBOURS + 1)
             usual_ns, spread_ns = _usual_length(ranks, lengths[nearby], at - nearby.start)
-            lost_ns = max(step.total_ns for step in ranks) - usual_ns
-            if not usual_ns or lost_ns < max(_LEAST_NS, (_SLOW_RATIO - 1) * usual_ns):
+            took_ns = max(step.total_ns for step in ranks)
+            lost_ns = took_ns - usual_ns
+            least_ns = max(_LEAST_NS, (_SLOW_RATIO - 1) * usual_ns)
+            if not usual_ns or lost_ns < least_ns:
+                continue
+            # A checkpoint is work of its own, for the rank that saves and those that wait for it.
+            lost_ns -= max(time_in(step, _SAVING) for step in ranks)
+            if lost_ns < least_ns or any(step.reason == _SAVING for step in ranks):
                 continue
             clear = lost_ns > _SPREADS * spread_ns and any(
                 lost_ns >= max((ratio - 1) * usual_ns, least) for ratio, least in _BEYOND_NOISE
@@ -60,6 +68,7 @@ def find_slow_steps(run: Run, steps: Sequence[StepRecord]) -> list[SlowStep]:
                     step=step,
                     ranks=[step.rank for step in ranks],
                     usual_ns=usual_ns,
+                    took_ns=took_ns,
                     lost_ns=lost_ns,
                     rank=rank,
                     part=part,
@@ -96,6 +105,7 @@ def _explain(
         return {
             part: ns - (median(time_in(other, part) for other in before) if before else 0)
             for part, ns in step.phases_ns.items()
+            if part != _SAVING
         }
 
     def own_growth(step: StepRecord) -> float:
@@ -177,7 +187,7 @@ def _describe(same: list[SlowStep]) -> Finding:
         summary=f"{sentence(listed('step', numbers, most=4))} lost {duration(lost_ns)} "
         f"{_where(rank, worst.part)}. Likely cause: {cause}.",
         evidence=[
-            f"Step {worst.step.number} took {duration(worst.usual_ns + worst.lost_ns)}, against "
+            f"Step {worst.step.number} took {duration(worst.took_ns)}, against "
             f"the usual {duration(worst.usual_ns)}. Rank {worst.step.rank} spent "
             f"{duration(time_in(worst.step, worst.part))} {place_in_words(worst.part)}."
         ],

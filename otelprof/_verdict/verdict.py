@@ -19,6 +19,7 @@ _LASTING_STEPS = 3
 _EXCLUSIONS = {
     "start-up": "start-up",
     "paused": "after a pause for profiling",
+    "idle": "the job paused, or did other work",
     "cut short": "cut short",
     "backlog": "the device was still on earlier steps",
 }

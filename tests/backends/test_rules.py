@@ -132,6 +132,11 @@ def test_only_lasting_compilation_is_an_alert(tmp_path):
     expect(tmp_path, given, {f"max_over_time({FIRING}[30m:1m])": [alert("Recompiling", 0)]}, "30m")
 
 
+def test_waiting_for_a_rank_that_works_is_no_alert(tmp_path):
+    given = [series("stalled", 1, "0x20 1x10"), series("working", 0, "0x20 1x10")]
+    expect(tmp_path, given, {FIRING: []})
+
+
 def test_stalls_and_losses_are_alerts(tmp_path):
     given = [
         series("stalled", 0, "0x24 1"),

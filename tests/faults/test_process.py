@@ -1,3 +1,4 @@
+import re
 import signal
 import threading
 import time
@@ -8,6 +9,7 @@ import otelprof
 from otelprof._record import tables
 from tests.support.backends import eventually
 from tests.support.jobs import spools
+from tests.support.receiver import spans_in_file
 from tests.support.spans import Spans, step_of
 
 DYING = """
@@ -232,6 +234,28 @@ def test_a_hang_ships_while_it_lasts_and_so_does_its_end(jobs, shipped, receiver
     assert recovered.attributes["otelprof.reason"] == "recovered" and recovered.error is None
     assert recovered.trace_id == stall.trace_id and len(spans.named("stall")) == 1
     assert [p.value for p in receiver.metrics() if p.name == "otelprof.stalled"][-1] == 0
+
+
+def test_an_upload_after_training_ships_its_stacks_and_is_no_finding(jobs, tmp_path):
+    source = """
+        import otelprof
+        def upload():
+            input()
+        with otelprof.profile() as prof:
+            for _ in range(5):
+                prof.step()
+            upload()
+    """
+    out = tmp_path / "run.jsonl"
+    receive = jobs.otelprof("receive", "--grpc-port", 0, "--http-port", 0, "--out", out)
+    url = eventually(lambda: re.search(r"http://127.0.0.1:\d+", receive.out + receive.err))[0]
+    job = jobs.python(source, stall_timeout_s=1, endpoint=url)
+    eventually(lambda: out.exists() and "in upload" in out.read_text())
+    job.go_on()
+    job.finish()
+    pause = Spans(spans_in_file(out)).sound().one("pause")
+    assert pause.error is None and "in upload" in pause.attributes["code.stacktrace"]
+    jobs.otelprof("report", "--fail-on-findings", out).finish(0)
 
 
 def test_a_hang_that_holds_the_gil_ships_without_stacks(jobs, shipped, receiver):

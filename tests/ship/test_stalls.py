@@ -1,13 +1,19 @@
 """The default timeouts, on a clock that the test moves."""
 
+import threading
 import time
+import types
 
 import pytest
 
 import otelprof
+from otelprof._core.attributes import CODE_STACK, PAUSE_WORKING
 from otelprof._core.settings import Settings
+from otelprof._core.threads import call_within
 from otelprof._record.annotations import phase_range
+from otelprof._record.recording import Recording
 from otelprof._record.shipper_process import ShipperProcess
+from otelprof._record.whereabouts import python_stacks, written_bytes
 from otelprof._ship.follower import claim
 from tests.support.jobs import spools
 from tests.support.receiver import spans_in_requests
@@ -42,6 +48,79 @@ def test_the_default_timeout(clock, steps, inside, timeout_s):
             follower.release()
     assert timeout_s - 5 <= clock[0] - began <= timeout_s + 5
     assert "stall" in {span.name for span in spans_in_requests([request])}
+
+
+@pytest.fixture
+def reports(clock, monkeypatch):
+    """After nine steps. Call it to pass a minute, for what is reported and whether it alerts."""
+    monkeypatch.setattr(Recording, "_tend", lambda self: None)
+    never = otelprof.schedule(wait=1000, warmup=0, active=1)
+    settings = {"shipper": "external", "shutdown_timeout_s": 0, "stall_timeout_s": 20}
+    with otelprof.profile(schedule=never, **settings) as prof:
+        for _ in range(9):
+            with phase_range("collective"):
+                pass
+            prof.step()
+        follower, shipments = claim(*spools()), []
+        monkeypatch.setattr(follower._packer, "add", shipments.append)
+
+        def after_a_minute(each_second=lambda: None):
+            for _ in range(60):
+                each_second()
+                call_within(60, prof._session._recording._answer_requests)
+                follower.poll()
+                clock[0] += 1
+            items = [item for one in shipments for item in one.periods[0].ranges]
+            found = [item for item in items if item.label.kind in ("stall", "pause")]
+            assert all(dict(i.attributes).keys() & {CODE_STACK, PAUSE_WORKING} for i in found)
+            state = follower._state
+            return [i.label.name for i in found], state.stalled_at_ns is not None, state.working
+
+        yield after_a_minute
+        follower.release()
+
+
+STALL, PAUSE = (["stall"], True, False), (["pause"], False, False)
+
+
+def test_silence_outside_any_range_is_a_pause(reports):
+    assert reports() == PAUSE
+
+
+def test_silence_between_numbered_steps_is_a_pause(reports):
+    with otelprof.step_range(20):
+        pass
+    assert reports() == PAUSE
+
+
+@pytest.mark.parametrize("inside", [otelprof.range("upload"), otelprof.step_range(20)])
+def test_silence_inside_a_range_or_a_numbered_step_is_a_stall(reports, inside):
+    with inside:
+        assert reports() == STALL
+
+
+def test_an_evaluation_that_makes_progress_is_work(reports):
+    with otelprof.range("evaluation"):
+        assert reports(lambda: otelprof.mark("batch")) == (["pause"], False, True)
+
+
+@pytest.mark.skipif(not written_bytes(), reason="the system does not count what is written")
+def test_a_checkpoint_stalls_only_once_it_stops_growing(reports):
+    with phase_range("checkpoint"), open("/dev/null", "wb") as file:
+        assert reports(lambda: file.write(bytes(1 << 20)))[1] is False
+        assert reports()[1] is True
+
+
+@pytest.mark.parametrize("has_device", [False, True])
+def test_a_wait_for_a_result_is_noticed_where_there_is_a_device(has_device):
+    answers, done, me = [], threading.Lock(), threading.get_ident()
+    done.acquire()
+    loss = types.SimpleNamespace(item=done.acquire)
+    threading.Timer(
+        0.2, lambda: [answers.append(python_stacks(me, has_device)), done.release()]
+    ).start()
+    loss.item()
+    assert answers[0].awaits_device is has_device
 
 
 def test_a_shipper_that_keeps_ending_is_started_ever_less_often(clock, tmp_path, monkeypatch):

@@ -29,7 +29,7 @@ class Spans(list):
             step_of(span): span
             for span in self.named(f"rank {rank}")
             if step_of(span) is not None
-            and span.attributes.get("otelprof.reason") not in ("stalled", "late_events")
+            and span.attributes.get("otelprof.reason") not in ("stalled", "paused", "late_events")
         }
 
     def steps_with(self, name):

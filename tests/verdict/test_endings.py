@@ -73,6 +73,21 @@ def test_separate_hangs_are_separate_findings():
     assert "for 40.0 s, and recovered" in first.summary
 
 
+def test_a_pause_is_a_hang_only_if_peers_wait_for_it():
+    pause = Stall(rank=0, step=7, kind="pause", collectives=19, stacks="in upload")
+    assert found(stalls=[pause]) == []
+    assert found(stalls=[pause], steps=[ended(0, "died", None)]) == [("death", 0, None, None)]
+    [finding] = findings(stalls=[pause, waiting(1), waiting(2), waiting(3)])
+    assert (finding.kind, finding.rank, finding.stacks) == ("stall", 0, "in upload")
+
+
+def test_to_wait_for_a_rank_that_works_is_no_hang_unless_it_ends_the_job():
+    work = Stall(rank=0, step=7, kind="work")
+    assert found(stalls=[work, waiting(1), waiting(2), waiting(3)]) == []
+    killed = [waiting(rank, outcome="died") for rank in (1, 2, 3)]
+    assert findings(stalls=[work, *killed])[0].rank == 0
+
+
 def test_a_death_explains_the_others_errors():
     steps = [ended(rank, "failed", "collective", error=PEER_GONE) for rank in (0, 1, 2)]
     [finding] = findings(steps=[*steps, ended(3, "died", "forward")])

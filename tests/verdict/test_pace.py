@@ -148,9 +148,9 @@ def test_a_slow_network_blames_no_rank():
     assert found(job) == [("slow_step", None, "collective", "communication")]
 
 
-def test_the_rank_that_saves_for_all_is_not_a_straggler():
+def test_the_rank_that_saves_for_all_is_neither_a_straggler_nor_slow():
     job = Job(on(0, when=lambda step: step % 5 == 0, checkpoint=300))
-    assert found(job) == [("slow_step", 0, "checkpoint", "checkpoint")]
+    assert found(job) == []
 
 
 def test_a_lasting_change_of_pace_is_no_slow_step():

@@ -17,6 +17,7 @@ from otelprof._core import attributes as names
 from otelprof._core.errors import InputError
 from otelprof._core.identity import Identity
 from otelprof._core.model import (
+    HALT_KINDS,
     Attributes,
     Detail,
     Kind,
@@ -161,7 +162,7 @@ class SpanReader:
             return
         site = self._site(span.name, kind, lane, _only(attributes, _OF_SITE))
         piece = fragment.slices[span_id] = Slice(site, start_ns, end_ns)
-        if error or kind == "stall":
+        if error or kind in HALT_KINDS:
             piece.detail = Detail(tuple(attributes.items()), error=error)
 
     def _lane_of(self, attributes: dict[str, Value]) -> Lane:
@@ -199,7 +200,7 @@ def _assemble(fragment: _Fragment, trace_id: str) -> dict[str, StepSpans]:
     slices = list(fragment.slices.values())
     if not fragment.roots:
         # The rank span was lost, and what lay under it says nothing true of the step's length.
-        if not any(piece.site.kind == "stall" for piece in slices):
+        if not any(piece.site.kind in HALT_KINDS for piece in slices):
             return {}
         step = Step(fragment.number or 0, *(Timeline(slices=slices).extent() or (0, 0)), Lane())
         fragment.roots[""] = StepSpans(step, [], fragment.number is not None, trace_id)

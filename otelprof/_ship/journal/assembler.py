@@ -34,7 +34,7 @@ class Assembler:
         self._state, self._max_events = state, max_events
         self._on_loss, self._on_memory = on_loss, on_memory
         # The job's latest answer to a request for its Python stacks.
-        self.stacks: str | None = None
+        self.stacks: records.Stacks | None = None
 
     def feed(self, batch: Iterable[Record]) -> None:
         state = self._state
@@ -126,7 +126,10 @@ class Assembler:
             case records.Memory():
                 self._on_memory(note)
             case records.Stacks():
-                self.stacks = note.text
+                self.stacks = note
+            case records.Wrote():
+                if any(item.label.phase == "checkpoint" for item in ranges.holding_up(state)):
+                    state.progress_ns = time_ns
             case records.Gap():
                 self._on_loss(note.spans, note.why)
                 state.current.broken = True
@@ -194,7 +197,9 @@ class Assembler:
         period.end_ns = period.closed_ns = max(time_ns, period.start_ns)
         period.ordinal = state.steps_ended
         state.settling.append(period)
+        saved_ns = ranges.checkpoint_ns(period) if period.number is None else 0
         state.current = Period(
+            earlier_checkpoint_ns=saved_ns,
             serial=state.next_serial(),
             thread=period.thread,
             start_ns=time_ns,

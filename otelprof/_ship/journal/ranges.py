@@ -111,6 +111,22 @@ def cut_short(item: RecordedRange, time_ns: int) -> RecordedRange:
     return replace(item, end_ns=max(time_ns, item.start_ns), unfinished=True)
 
 
+def holding_up(state: JournalState) -> list[RecordedRange]:
+    """The stepping thread's open ranges."""
+    stepping = state.current.thread.thread_id
+    stacks = state.open_ranges.values()
+    return [item for stack in stacks for item in stack if item.thread.thread_id == stepping]
+
+
+def checkpoint_ns(period: Period) -> int:
+    """How long the stepping thread saved checkpoints, in the period and since the last step."""
+    return period.earlier_checkpoint_ns + sum(
+        item.end_ns - item.start_ns
+        for item in period.ranges
+        if item.label.phase == "checkpoint" and item.thread.thread_id == period.thread.thread_id
+    )
+
+
 def still_open(state: JournalState, period: Period) -> list[RecordedRange]:
     stacks = state.open_ranges.values()
     return [item for stack in stacks for item in stack if item.period == period.serial]

@@ -3,6 +3,7 @@
 from statistics import median
 
 from otelprof._core import attributes as names
+from otelprof._ship.journal.ranges import checkpoint_ns
 from otelprof._spool.pending import JournalState, Pace, Period
 
 _START_UP_STEPS = 3
@@ -16,7 +17,7 @@ _LEAST_DEVIATIONS = 6
 _BLOCK_STEPS, _SHIPPED_PER_BLOCK = 100, 3
 
 
-def check_pace(pace: Pace, period: Period, slow_ratio: float) -> None:
+def check_pace(pace: Pace, period: Period, slow_ratio: float, has_peers: bool = False) -> None:
     """Mark a step that is slow against the rank's own pace, and add it to that pace."""
     period.disturbed |= period.ordinal <= _START_UP_STEPS or period.broken
     stated = period.attributes.get(names.STEP_DEVICE_DURATION)
@@ -26,8 +27,11 @@ def check_pace(pace: Pace, period: Period, slow_ratio: float) -> None:
     duration_ns = device_ns if on_device else period.end_ns - period.start_ns
     if on_device != pace.on_device:
         pace.on_device, pace.durations_ns = on_device, []
-    if period.reason is None and not period.disturbed and _is_slow(pace, duration_ns, slow_ratio):
-        period.reason = "slow"
+    # Peers wait in this step for a checkpoint that came before it, and this rank must say why.
+    awaited_ns = duration_ns + (period.earlier_checkpoint_ns if has_peers else 0)
+    if period.reason is None and not period.disturbed and _is_slow(pace, awaited_ns, slow_ratio):
+        own_ns = duration_ns + period.earlier_checkpoint_ns - checkpoint_ns(period)
+        period.reason = "slow" if _is_slow(pace, own_ns, slow_ratio) else "checkpoint"
         period.attributes[names.BASELINE] = pace.usual_ns
     pace.latest_ns = duration_ns or pace.latest_ns
     if duration_ns and not period.disturbed:

@@ -137,7 +137,8 @@ class ShipmentQueue:
         state = self._state
         real = not (period.supplement or period.unfinished)
         if real:
-            check_pace(state.pace, period, self._slow_step_ratio)
+            has_peers = state.identified.identity.world_size != 1
+            check_pace(state.pace, period, self._slow_step_ratio, has_peers)
         if not period.ships and period.reason and may_ship(state, period, number, period.reason):
             period.ships = period.alone = True
         if real:
@@ -186,6 +187,7 @@ class ShipmentQueue:
                 return
         elif now_ns - period.start_ns < outside.EVERY_NS and len(period.ranges) < outside.BATCH:
             return
+        period.earlier_checkpoint_ns = ranges.checkpoint_ns(period)
         _move_work(period, state.outside if period.ships else Period())
 
 

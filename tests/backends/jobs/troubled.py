@@ -36,6 +36,7 @@ with otelprof.torch.profile(schedule=plan, stall_timeout_s=3) as prof:
         prof.step(tokens=32)
         if step == 80:
             break
-    while not os.path.exists(sys.argv[1]):
-        time.sleep(0.1)
+    with otelprof.range("hang"):
+        while not os.path.exists(sys.argv[1]):
+            time.sleep(0.1)
 dist.destroy_process_group()
