@@ -98,6 +98,8 @@ DEVICE_EXPOSED = _define(
 FOLDED_COUNT = _define("otelprof.folded.count", "a span that absorbed others", "How many.")
 FOLDED_DURATION = _define("otelprof.folded.duration_ns", "a span that absorbed others", "How long.")
 
+# The start of the `thread.name` of a loader's worker, which is followed by its number.
+WORKER_THREAD = "DataLoader worker"
 PHASES = ("data", "forward", "backward", "optimizer", "collective", "gc", "compile", "checkpoint")
 PHASE = _define(
     "otelprof.phase", "phase spans, data points", ", ".join(f"`{p}`" for p in PHASES) + "."

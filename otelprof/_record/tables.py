@@ -73,6 +73,9 @@ class _ThreadLane(threading.local):
     inside: str | None = None
 
     def __init__(self) -> None:
+        self.renew()
+
+    def renew(self) -> None:
         self.lane = Lane()
         self.number, self.ident = self.lane.number, get_ident()
 

@@ -15,6 +15,7 @@ from otelprof._ship.journal.assembler import Assembler
 from otelprof._ship.journal.merge import merge
 from otelprof._ship.journal.shipments import Shipment, ShipmentQueue
 from otelprof._ship.journal.timelines import TimelineBuilder
+from otelprof._ship.journal.workers import WorkerJournals
 from otelprof._ship.windows import WindowFile
 from otelprof._spool import folder, locks
 from otelprof._spool.checkpoint import load_checkpoint
@@ -58,13 +59,14 @@ class SpoolReader:
         state, reader = checkpoint.state, JournalReader(self._spool, checkpoint.position)
         assembler = Assembler(state, policy.max_events_per_step, checkpoint.lose)
         queue = ShipmentQueue(state, policy.slow_step_ratio)
+        workers = WorkerJournals(self._spool, state, checkpoint.lose)
         running = locks.is_held(self._spool / folder.JOB_LOCK)
         # A running job may write faster than this reads.
         segments = folder.numbers_in(folder.file_sizes(self._spool), folder.SEGMENT_PREFIX)
         while not state.stopped:
             caught_up = running and (reader.position.segment or 0) > max(segments, default=0)
             if not caught_up and (records := reader.read(job_ended=not running)):
-                assembler.feed(records)
+                assembler.feed(workers.merge(records))
             elif running or reader.blocked:
                 assembler.job_stopped()
             else:

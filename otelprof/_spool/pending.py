@@ -13,6 +13,8 @@ from otelprof._core.model import Attributes, Value
 from otelprof._spool.records import Failure, Identified, Label, Thread, WindowClosed
 
 NO_THREAD = Thread(0, 0, "")
+# A lane of a loader's worker has that process's id above these bits.
+WORKER_LANE_BITS = 32
 
 
 class RecordedRange(Struct, array_like=True, gc=False):
@@ -27,6 +29,10 @@ class RecordedRange(Struct, array_like=True, gc=False):
     attributes: Attributes = ()
     failure: Failure | None = None
     unfinished: bool = False
+
+    @property
+    def in_worker(self) -> bool:
+        return self.thread.lane >> WORKER_LANE_BITS > 0
 
 
 class RecordedEvent(Struct, array_like=True, gc=False):

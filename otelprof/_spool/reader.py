@@ -139,6 +139,11 @@ class JournalReader:
             if following > segment + 1 or segment not in numbers:
                 return [(Gap(1, "a segment of the journal was deleted"), 0, 0)]
 
+    @property
+    def has_read_segments(self) -> bool:
+        numbers = folder.numbers_in(self._names(), folder.SEGMENT_PREFIX)
+        return any(number < (self.position.segment or 0) for number in numbers)
+
     def remove_read_segments(self, last_too: bool) -> None:
         for number in folder.numbers_in(self._names(), folder.SEGMENT_PREFIX):
             if last_too or number < (self.position.segment or 0):

@@ -56,6 +56,12 @@ def _thread_of(lane: Lane) -> object:
 
 
 @lru_cache(maxsize=4096)
+def is_workers(lane: Lane) -> bool:
+    """What a loader's worker does is none of the rank's own time, whatever its name."""
+    return str(dict(lane.attributes).get(names.THREAD_NAME)).startswith(names.WORKER_THREAD)
+
+
+@lru_cache(maxsize=4096)
 def phase_named(name: str) -> str | None:
     """The phase of `data`, `## forward ##` or `Optimizer.step#SGD.step`; None if not just one."""
     words = " ".join(_WORD.findall(name[:200])).lower().replace("loss backward", "backward")
@@ -135,7 +141,7 @@ def _host_claims(
     for piece in slices:
         site, start, end = piece.site, piece.start_ns, piece.end_ns
         phase = phases[site]
-        if site.kind in DEVICE_KINDS or site.lane.device != "cpu":
+        if site.kind in DEVICE_KINDS or site.lane.device != "cpu" or is_workers(site.lane):
             continue
         if phase in ("gc", "compile"):
             claims.append((start, end, _Claim.INTERRUPTION, phase))

@@ -19,7 +19,7 @@ from otelprof._core.model import (
 from otelprof._core.step_record import BETWEEN, OTHER, STALL_KINDS, Stall, StepRecord
 from otelprof._core.totals import DEVICE_ATTRIBUTES, Costs
 from otelprof._traces.costs import add_costs, shapes_of
-from otelprof._traces.phases import derive_parts, phase_named, phase_of
+from otelprof._traces.phases import derive_parts, is_workers, phase_named, phase_of
 from otelprof._traces.steps import split_into_steps
 
 _RECORDED_KINDS = ("op", "launch", *DEVICE_KINDS)
@@ -74,7 +74,8 @@ class RankMeter:
 
         record.read_attributes(stated)
         record.phases_ns = self._parts(step, slices, record)
-        record.input_size = record.input_size or _input_size(slices)
+        own = [piece for piece in slices if not is_workers(piece.site.lane)]
+        record.input_size = record.input_size or _input_size(own)
         compiles = sum(piece.site.kind == "compile" for piece in slices)
         record.compilations = (
             record.compilations or compiles or int(bool(record.phases_ns.get("compile")))
@@ -177,6 +178,7 @@ def _ended_in(slices: Sequence[Slice]) -> str | None:
         piece
         for piece in slices
         if (piece.detail and piece.detail.error) or piece.attributes.get(names.UNFINISHED)
+        if not is_workers(piece.site.lane)
     ]
     cut.sort(key=lambda piece: -piece.start_ns)
     phases = (phase for piece in cut if (phase := phase_of(piece.site)))
@@ -186,6 +188,8 @@ def _ended_in(slices: Sequence[Slice]) -> str | None:
 def _innermost_phase(open_ranges: Sequence[str], last_collective: str | None) -> str | None:
     """From lines such as `MainThread: backward > allreduce`."""
     for line in open_ranges:
+        if line.startswith(names.WORKER_THREAD):
+            continue
         chain = (line.partition(": ")[2] or line).split(" > ")
         if chain[-1] == last_collective:
             return "collective"

@@ -4,6 +4,7 @@ import torch
 
 from otelprof._hooks import exits
 from otelprof._hooks.lifetimes import (
+    CHILD,
     LOOP,
     PHASES,
     PROFILER,
@@ -20,6 +21,7 @@ from otelprof._hooks.torch import (
     group,
     handler,
     kineto,
+    loader_workers,
     neighbours,
     record_functions,
     scatter_gather,
@@ -56,6 +58,12 @@ def _step() -> list[Hook]:
         *(
             Hook(f"{module}:Queue.get", data.time_queue, _PHASES, "times waiting for a prefetcher")
             for module in ("queue", "multiprocessing.queues")
+        ),
+        Hook(
+            "torch.utils.data._utils.worker:_worker_loop",
+            loader_workers.follow_worker,
+            (PROFILER, RUN, CHILD),
+            "records ranges in a loader's workers",
         ),
         Hook("torch.nn:Module._call_impl", forward.time_forward, _PHASES, "times forward"),
         Hook(

@@ -209,7 +209,7 @@ class _Merger:
         ours: defaultdict[tuple[Lane | None, str], list[RecordedRange]] = defaultdict(list)
         split = cache(split_volatile)
         for item in self._all_ranges():
-            if item.label.kind == "range":
+            if item.label.kind == "range" and not item.in_worker:
                 plain = split(item.label.name)[0]
                 ours[self._by_thread_id.get(item.thread.thread_id), plain].append(item)
         known = {lane for lane, _ in ours}

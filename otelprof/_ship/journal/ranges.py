@@ -73,7 +73,8 @@ def _take_innermost(state: JournalState, label: Label, lane: int) -> RecordedRan
 def file_range(state: JournalState, item: RecordedRange) -> None:
     """A range stays with the step in which it began, unless it outlasts the next one too."""
     period = state.current
-    if item.failure is not None and item.label.phase is None:
+    # A worker loads ahead, so its failure is not this step's.
+    if item.failure is not None and item.label.phase is None and not item.in_worker:
         period.reason = period.reason or "failed"
     if item.period != period.serial:
         origin = next((p for p in reversed(state.settling) if p.serial == item.period), None)
