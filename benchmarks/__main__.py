@@ -8,6 +8,7 @@ NAMES = (
     "windows",
     "long_step",
     "always_on",
+    "jax_step",
     "gpu",
     "send",
     "limits",

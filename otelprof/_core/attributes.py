@@ -100,7 +100,17 @@ FOLDED_DURATION = _define("otelprof.folded.duration_ns", "a span that absorbed o
 
 # The start of the `thread.name` of a loader's worker, which is followed by its number.
 WORKER_THREAD = "DataLoader worker"
-PHASES = ("data", "forward", "backward", "optimizer", "collective", "gc", "compile", "checkpoint")
+PHASES = (
+    "data",
+    "forward",
+    "backward",
+    "optimizer",
+    "collective",
+    "gc",
+    "compile",
+    "checkpoint",
+    "jit",
+)
 PHASE = _define(
     "otelprof.phase", "phase spans, data points", ", ".join(f"`{p}`" for p in PHASES) + "."
 )
@@ -113,6 +123,11 @@ PHASE_DEVICE_DURATION = _define(
 PHASE_DEVICE_DURATIONS = {phase: PHASE_DEVICE_DURATION.format(phase) for phase in PHASES}
 STEP_DEVICE_DURATION = _define(
     "otelprof.step.device_ns", "`rank` spans", "The step's length on the device's clock."
+)
+STEP_DEVICE_MEAN_OF = _define(
+    "otelprof.step.device_mean_of",
+    "JAX's `rank` spans",
+    "The step's device time is a mean over this many calls, whose ends were not seen singly.",
 )
 BATCH_SHAPES = _define("otelprof.batch.shapes", "`rank` spans", "The shapes of the step's batch.")
 BATCH_ELEMENTS = _define("otelprof.batch.elements", "`rank` spans", "Elements in its batches.")
@@ -189,6 +204,16 @@ DEBUG_NON_FINITE = _define(
 )
 DEBUG_UNREAD = _define(
     "otelprof.debug.unread", _DEBUG, "The arguments that were not ready, and so were not checked."
+)
+DEBUG_STEPS = _define(
+    "otelprof.debug.steps",
+    _DEBUG,
+    "The first and the last step that it may belong to, where that need not be its span's.",
+)
+COMPILE_CHANGED = _define(
+    "otelprof.compile.changed",
+    "JAX's `compile` spans",
+    "Arguments that differ from the last compilation's, as `x: float32[8] -> float32[9]`.",
 )
 COMPILE_STAGE = _define(
     "otelprof.compile.stage", "JAX's `compile` spans", "`trace`, `lower` or `compile`."

@@ -1,5 +1,6 @@
 """The session of an unmodified script, as the hooks that find its steps drive it."""
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -22,7 +23,9 @@ class Loop:
     ) -> None:
         # Another process or profiler has recorded the steps, so none here is no news.
         self.handed_over = False
-        self._make_windows = make_windows
+        # The framework whose calls make the steps, where the job uses both.
+        self.claimed_by: str | None = None
+        self._make_windows = functools.cache(make_windows)
         self._candidates: tuple[str, ...] = ()
         self._pid = os.getpid()
         self.session = Session(schedule, settings, SessionHooks(), self._find_framework)
@@ -45,6 +48,8 @@ class Loop:
         return True
 
     def lead(self, framework: str) -> Session | None:
+        if self.claimed_by not in (None, framework):
+            return None
         session = self.session
         self._candidates = (framework,)
         if current.session is session:
@@ -75,10 +80,30 @@ def session_for(framework: str) -> Session | None:
     return None if _running is None else _running.lead(framework)
 
 
+def claim(framework: str, firmly: bool = False) -> bool:
+    """Whether this framework finds the steps: the first that asks, unless another asks `firmly`."""
+    if (loop := _running) is None:
+        return False
+    if loop.claimed_by != framework and (firmly or loop.claimed_by is None):
+        if loop.claimed_by is not None:
+            loop.session.pause()
+        loop.claimed_by = framework
+    return loop.claimed_by == framework
+
+
+def claimed_by() -> str | None:
+    return None if _running is None else _running.claimed_by
+
+
+def drives(session: object) -> bool:
+    """False for a profiler of the script's own."""
+    return _running is not None and _running.session is session
+
+
 def end_step(framework: str) -> None:
     """A step of the script has ended, and the next begins."""
     woke = current.dormant and current.wake()
-    if (loop := _running) is None:
+    if (loop := _running) is None or loop.claimed_by not in (None, framework):
         return
     was_running = loop.session.running and not woke
     if (session := loop.lead(framework)) is not None and was_running:

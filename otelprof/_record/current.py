@@ -56,6 +56,7 @@ class Current:
         "step_callbacks",
         "stepping_thread",
         "stop_callbacks",
+        "timed_calls",
         "timed_devices",
     )
 
@@ -72,6 +73,8 @@ class Current:
         # A child of `otelprof run` is dormant until it shows a sign of training, and calls this.
         self.start_job: Callable[[], None] | None = None
         self.dormant = False
+        # Not empty while JAX's calls are.
+        self.timed_calls: list[bool] = []
         self._clear()
 
     def _clear(self) -> None:
@@ -86,6 +89,7 @@ class Current:
         # Set while a framework's profiler records.
         self.bridge: Bridge | None = None
         self.timed_devices.clear()
+        self.timed_calls.clear()
         self.compiling: Callable[[], bool] = quickest_compiling()
         self.running_loop: Callable[[], object] = quickest_running_loop()
         # The nonce is not from `random`, which ranks seed alike.

@@ -439,9 +439,10 @@ class Session:
         """Make the schedule's transition, and begin the period that the mode calls for."""
         steps, leads = self._steps, current.session is self
         number, before = steps.number if steps.in_step else None, steps.decision
-        if number is not None and self._framework is None and not (steps.done or self.window.count):
+        is_untouched = not (steps.done or self.window.count) and self.window.action is NONE
+        if number is not None and is_untouched:
             with guard("choosing a framework"):
-                if (found := self._find_framework()) is not None:
+                if (found := self._find_framework()) not in (None, self._framework):
                     self._framework, self._plan.has_framework = found, True
                     self.window = self._new_windows()
         windows = self.window
@@ -465,7 +466,7 @@ class Session:
             captured=decision.captured and self._plan.schedule is not None,
             disturbed=windows.has_guest,
             paused_ns=now - ended_ns if moved and self._framework is not None else 0,
-            awaits_device=leads and bool(current.timed_devices),
+            awaits_device=leads and bool(current.timed_devices or current.timed_calls),
         )
         steps.begin(began, now)
         self._overhead.began(steps, began.paused_ns)

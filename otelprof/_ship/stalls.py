@@ -83,6 +83,8 @@ class StallWatch:
         current, stacks = self._state.current, self._assembler.stacks
         numbered = current.explicit and current.number is not None
         on_device = stacks is not None and stacks.awaits_device
+        open_ranges = self._state.open_ranges.values()
+        on_device |= any(item.label.phase == "jit" for stack in open_ranges for item in stack)
         return numbered or on_device or not current.begun or bool(ranges.holding_up(self._state))
 
     def _look_for_work(self, now: float, now_ns: int) -> Shipment | None:

@@ -99,7 +99,9 @@ class RankMeter:
         gap_ns = step.start_ns - self._work_end_ns - record.paused_ns if follows else 0
         if record.phases_ns:
             parts = _with_ranges(record.phases_ns, record.duration_ns, step, slices)
-            self._work_end_ns = step.end_ns
+            # On a device's clock, a step begins when the last has run, and may outlast the host's.
+            begin_ns = max(step.start_ns, self._work_end_ns) if lag_ns else step.start_ns
+            self._work_end_ns = begin_ns + record.duration_ns
         else:
             begin_ns = max(step.start_ns, self._work_end_ns) if lag_ns else step.start_ns
             parts, self._work_end_ns = derive_parts(step, slices, begin_ns)

@@ -87,7 +87,7 @@ def waiting_parts(sets: Sequence[Sequence[StepRecord]]) -> tuple[str, ...]:
         return (WAIT,)
     # With two ranks, one's loss is the other's gain. Ranks meet late in a step, not early.
     late = [part for part in likely if part != OTHER or "forward" in likely] or likely
-    return WAIT, "backward" if "backward" in likely else late[-1]
+    return WAIT, next((part for part in ("backward", "jit") if part in likely), late[-1])
 
 
 class Blame(Struct):

@@ -42,7 +42,7 @@ def hangs_of(run: Run) -> list[list[Stall]]:
 def _hang_in(episode: list[Stall]) -> list[Stall]:
     by_kind = grouped(episode, lambda stall: stall.kind)
     stalls, pauses = by_kind.get("stall", []), by_kind.get("pause", [])
-    waiting = [stall for stall in stalls if stall.phase in ("collective", "backward")]
+    waiting = [stall for stall in stalls if stall.phase in ("collective", "backward", "jit")]
     if not waiting:
         return stalls
     # To wait for a rank that evaluates or saves is no hang, unless the wait ends the job.
@@ -68,6 +68,10 @@ def _culprits(run: Run, stalls: list[Stall], ended: Collection[int]) -> tuple[li
         # With collectives unmarked, those in backward may be waiting for the rest.
         waiting = [stall for stall in stalls if stall.phase == "backward"]
         elsewhere = [stall for stall in stalls if stall.phase != "backward"]
+    if not waiting and any(stall.phase != "jit" for stall in stalls):
+        # JAX's collectives are inside its programs.
+        waiting = [stall for stall in stalls if stall.phase == "jit"]
+        elsewhere = [stall for stall in stalls if stall.phase != "jit"]
     if waiting:
         ahead = [s for s in elsewhere if (s.step or 0) > max(w.step or 0 for w in waiting)]
         if ahead and len(ahead) == len(elsewhere):

@@ -100,18 +100,18 @@ def test_device_times_are_read_late_from_pooled_events(shipped, receiver, cuda):
     assert any(point.attributes.get("otelprof.device") == "cuda:0" for point in receiver.metrics())
 
 
-@pytest.mark.parametrize("ahead", [1, 9, 100, 300])
+@pytest.mark.parametrize("ahead", [1, 9, 100, 1024])
 def test_a_host_may_run_any_number_of_steps_ahead(shipped, cuda, ahead):
+    steps = ahead + 300
     with otelprof.profile() as prof:
-        for _ in range(700):
+        for _ in range(steps):
             cuda.forward(10)
             cuda.done_ms = cuda.now_ms - 10 * ahead
             prof.step()
-        assert len(cuda.alive) <= 4 * (device.MAX_UNREAD_STEPS + 2)
+        assert len(cuda.alive) <= 4 * (ahead + 20)
         cuda.finish()
     times = [device_ms(step, "forward") for step in shipped().steps().values()]
-    assert set(times) <= {10, None}
-    assert times.count(10) == 700 or ahead > device.MAX_UNREAD_STEPS
+    assert times == [10] * steps
 
 
 @pytest.mark.parametrize("seed", range(6))

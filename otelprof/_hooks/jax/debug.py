@@ -124,7 +124,7 @@ def debug_callback(
     """`jax.debug.callback`, and a span event for each call.
 
     The keyword `otelprof_step`, which may be traced, ties the event to that step. Without it, the
-    event goes to the step that the host has reached when the callback runs.
+    event goes to the step that dispatched the program.
     """
     return _call(_stage_callback, _CALLBACK_OPTIONS, callback, args, kwargs | {"ordered": ordered})
 

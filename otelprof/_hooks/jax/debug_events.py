@@ -13,8 +13,10 @@ from otelprof._core import attributes as names
 from otelprof._core.guard import guard, warn_once
 from otelprof._core.imports import PACKAGE_HOME
 from otelprof._core.model import Attributes
+from otelprof._core.threads import get_ident
 from otelprof._hooks.jax import backend
 from otelprof._hooks.jax.debug_values import MOST_NAMED, describe_values, is_plain_array, on_host
+from otelprof._hooks.jax.dispatches import place_callback
 from otelprof._hooks.jax.pending import await_dispatched, unready
 from otelprof._record.annotations import before_stop, record_event
 from otelprof._record.current import current
@@ -73,7 +75,7 @@ class CallSite:
     """Made while JAX traces the call. It keeps no argument, since those may be tracers."""
 
     def __init__(self, event: str, arguments: object) -> None:
-        self._event = event
+        self._event, self._thread = event, get_ident()
         self._source: Attributes = ()
         self._titles: list[str] = []
         self._device: str | None = None
@@ -114,6 +116,10 @@ class CallSite:
                 *values,
             )
             number = _number_of(read[len(leaves) :])
+            if number is None:
+                # Outside `jit`, JAX calls back at once, on the thread that made the call.
+                number, possible = place_callback(may_be_eager=get_ident() == self._thread)
+                attributes += ((names.DEBUG_STEPS, possible),) if possible else ()
             record_event(self._event, attributes, number, None if finite else "non_finite")
 
 

@@ -1,10 +1,25 @@
 """`jax.distributed`'s processes. Nothing here starts the backend."""
 
+from collections.abc import Callable
+from typing import Any
+
 from jax._src import distributed
 
+from otelprof._hooks.patching import Patch
+from otelprof._record.current import current
 from otelprof._record.membership import Group
 
 _READ_TIMEOUT_MS = 1500
+
+
+def announce(initialize: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
+    def initialize_and_join(*args: Any, **kwargs: Any) -> Any:
+        result = initialize(*args, **kwargs)
+        if patch.active:
+            current.joined_group()
+        return result
+
+    return initialize_and_join
 
 
 def find_group() -> Group | None:

@@ -2,8 +2,27 @@
 
 import functools
 
-from otelprof._hooks.jax import allocator, annotations, compiles, debug, memory, windows
-from otelprof._hooks.lifetimes import FORKED_IN_JAX_WINDOW, JAX_PROFILER, JAX_WINDOW, PHASES, RUN
+from otelprof._hooks.jax import (
+    allocator,
+    annotations,
+    calls,
+    compiles,
+    debug,
+    dispatches,
+    group,
+    memory,
+    probes,
+    steps,
+    windows,
+)
+from otelprof._hooks.lifetimes import (
+    FORKED_IN_JAX_WINDOW,
+    JAX_PROFILER,
+    JAX_WINDOW,
+    PHASES,
+    PROFILER,
+    RUN,
+)
 from otelprof._hooks.patching import Hook, instead
 
 _XLA = "jax._src.lib:_profiler"
@@ -21,6 +40,26 @@ HOOKS = (
     *(
         Hook(f"jax.monitoring:{name}", compiles.listen, (PHASES,), "times compiling", since=_TESTED)
         for name in compiles.LISTENERS
+    ),
+    Hook(
+        "jax._src.interpreters.mlir:lower_jaxpr_to_module",
+        compiles.compare_arguments,
+        (PHASES,),
+        "says which shapes changed",
+    ),
+    *(
+        Hook(target, calls.watch_results, (RUN,), "sees top-level calls")
+        for target in ("jax:jit", "jax:pmap")
+    ),
+    Hook("jax.stages:Compiled.__call__", calls.watch_compiled, (RUN,), "sees top-level calls"),
+    Hook("jax.distributed:initialize", group.announce, (PROFILER, RUN), "joins the processes"),
+    Hook("jax:devices", steps.follow_steps, (RUN,), "times steps and counts their batches"),
+    Hook("jax:live_arrays", probes.hide_probes, (PROFILER,), "hides the results that we follow"),
+    Hook(
+        "jax._src.interpreters.pxla:ExecuteReplicated.__call__",
+        dispatches.follow_runs,
+        (PROFILER,),
+        "ties debug events to their steps",
     ),
     Hook(
         "jax.profiler:StepTraceAnnotation.__init__",

@@ -47,6 +47,7 @@ class InferenceSteps:
                 self.finish()
 
     def before_forward(self, module: int) -> None:
+        loop.claim("torch")
         if (session := loop.session_for("torch")) is None:
             return
         if not self._loader:

@@ -54,6 +54,7 @@ class TrainingSteps:
     def begin_training(self, number: int | None = None) -> None:
         """An optimizer was made, or with a step's `number`, a trainer begins."""
         current.wake()
+        loop.claim("torch", firmly=True)
         if (session := loop.session_for("torch")) is None or (
             self.trainer_leads and number is None
         ):

@@ -42,6 +42,7 @@ const PHASE_COLOURS = new Map([
   ["gc", "#ef7b72"],
   ["compile", "#e88ac4"],
   ["checkpoint", "#c9b458"],
+  ["jit", "#5fb0d9"],
   ["operators", "#7fc4de"],
   ["between_steps", "#cdb49b"],
   ["other", "#dde1e8"],

@@ -227,7 +227,10 @@ class Assembler:
                 event.attributes = memory_profile_attributes(note.memory_profile)
         period = state.current
         if note.step is not None and note.step != period.number:
-            period = self._earlier(note.step) or period
+            if (earlier := self._earlier(note.step)) is not None:
+                period = earlier
+            elif names.DEBUG_STEPS not in dict(event.attributes):
+                event.attributes += ((names.DEBUG_STEPS, (note.step, note.step)),)
         elif period.number is None and (note.reason or not period.begun):
             # Dispatch is asynchronous, so what comes between steps is most likely the last one's.
             last = last_step(state)
@@ -248,7 +251,8 @@ class Assembler:
             periods = chain([state.current], reversed(state.settling), reversed(state.held))
             named = (p for p in periods if p.number == note.step and not p.supplement)
             period = next((p for p in named if note.lap in (None, p.lap)), None)
-            state.device_timed = max(state.device_timed, period.ordinal if period else 0)
+            if period is not None and names.STEP_DEVICE_DURATION in dict(note.attributes):
+                state.device_timed = max(state.device_timed, period.ordinal)
         elif state.current.number is None and not note.add and state.settling:
             # `step(samples=...)` after `step_range` speaks of the step that has just ended.
             counted = note.attributes and note.attributes[0][0] in _COUNTED_BY_USER

@@ -22,6 +22,8 @@ _SETTLE_NS = 1 * _SECOND
 _LONGEST_SETTLE_NS = 600 * _SECOND
 _DEVICE_QUIET_NS, _DEVICE_QUIET_STEPS = 10 * _SECOND, 4
 _MAX_SETTLING = 256
+# A driver's queue lets a host get about 1,000 launches ahead, and a step may be two periods.
+_MAX_AWAITING_DEVICE = 4096
 _MAX_RECENT = 128
 # A first step that passes either of these is taken for a job that has no steps.
 _STEPLESS_AFTER_NS = 600 * _SECOND
@@ -91,12 +93,14 @@ class ShipmentQueue:
 
     def _has_settled(self, period: Period, now_ns: int) -> bool:
         state, age_ns = self._state, now_ns - period.closed_ns
-        if len(state.settling) > _MAX_SETTLING or age_ns >= _LONGEST_SETTLE_NS:
+        if len(state.settling) > _MAX_AWAITING_DEVICE or age_ns >= _LONGEST_SETTLE_NS:
+            return True
+        if self._expects_device_times(period, now_ns):
+            return False
+        if len(state.settling) > _MAX_SETTLING:
             return True
         later_steps = state.steps_ended - period.ordinal
         if age_ns < _SETTLE_NS or later_steps < state.lateness:
-            return False
-        if self._expects_device_times(period, now_ns):
             return False
         return later_steps > 0 or not ranges.still_open(state, period)
 
@@ -111,7 +115,9 @@ class ShipmentQueue:
             return False
         step_ns = max(state.pace.usual_ns, period.end_ns - period.start_ns)
         quiet_ns = now_ns - state.settling[-1].closed_ns
-        return quiet_ns < max(_DEVICE_QUIET_NS, _DEVICE_QUIET_STEPS * step_ns)
+        # A host that is far ahead may now be waiting for all of those steps.
+        steps = _DEVICE_QUIET_STEPS + state.steps_ended - period.ordinal
+        return quiet_ns < max(_DEVICE_QUIET_NS, steps * step_ns)
 
     def _release(self, period: Period) -> Iterator[Shipment]:
         state = self._state

@@ -15,6 +15,7 @@ from torch import Tensor
 from otelprof._core import attributes as names
 from otelprof._core.guard import guard, pass_on_if_signalled
 from otelprof._core.model import Attributes
+from otelprof._hooks import loop
 from otelprof._hooks.torch.uncompiled import uncompiled
 from otelprof._record.annotations import encode_counts
 from otelprof._record.current import current
@@ -105,6 +106,8 @@ class Source:
         try:
             journal, session = current.journal, current.session
             if journal is None or session is None or not (shapes := _shapes_in(batch)):
+                return
+            if loop.claimed_by() == "jax":  # Its calls show which step runs the batch.
                 return
             if shapes != self._latest.shapes:
                 self._latest = _size_of(shapes, self._batch_size)

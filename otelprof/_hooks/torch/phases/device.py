@@ -27,8 +27,8 @@ from otelprof._spool.records import Annotated
 from otelprof._spool.writer import Journal
 
 MAX_EVENTS_IN_STEP = 4096
-# A host with few kernels to launch gets this far ahead before the driver's queue holds it back.
-MAX_UNREAD_STEPS = 120
+# The driver's queue holds a host back at about 1,000 launches, and a step has at least one.
+MAX_UNREAD_STEPS = 2000
 _MAX_UNREAD_EVENTS = 8 * MAX_EVENTS_IN_STEP
 # Several steps are read together, from warm caches, and well before the shipper lets them go.
 _READ_TOGETHER, _READ_EVERY_S = 16, 0.25
