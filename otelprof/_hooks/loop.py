@@ -19,7 +19,7 @@ class Loop:
         self,
         schedule: Schedule,
         settings: Mapping[str, object],
-        make_windows: Callable[[str], Framework],
+        make_windows: Callable[[str], Framework | None],
     ) -> None:
         # Another process or profiler has recorded the steps, so none here is no news.
         self.handed_over = False

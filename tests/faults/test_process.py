@@ -52,10 +52,10 @@ def test_ctrl_c_reaches_the_job_and_spares_the_shipper(jobs, shipped):
 
 
 def test_a_forked_child_does_not_keep_a_dead_job_alive(jobs, shipped, receiver):
-    job = jobs.python(DYING, "os.fork() and (print('forked'), input(), os._exit(0))")
+    job = jobs.python(DYING, "os.fork() and (print('forked'), input(), os._exit(1))")
     job.wait_for("forked")
     job.go_on()
-    job.finish()
+    job.finish(1)
     receiver.wait_for(lambda spans: any(span.name == "inner" for span in spans))
 
 
@@ -87,7 +87,7 @@ def test_loader_workers_and_ranges_inside_them(jobs, shipped, method):
     job = jobs.python(source, method).finish()
     assert job.out.split() == ["1", "5", "9", "13"] and job.warnings == []
     spans = shipped()
-    assert spans.steps_with("in job") == [0, 1, 2, 3] and spans.named("in worker") == []
+    assert spans.steps_with("in job") == [0, 1, 2, 3] and len(spans.named("in worker")) == 8
     assert spools() == []
 
 

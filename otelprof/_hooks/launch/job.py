@@ -11,7 +11,7 @@ from otelprof._core.imports import libraries_first
 from otelprof._core.threads import new_lock, start_hidden
 from otelprof._hooks import exits, inventory, workers
 from otelprof._hooks.after_import import after_import
-from otelprof._hooks.lifetimes import LOOP, RUN
+from otelprof._hooks.lifetimes import LOOP, RUN, TORCH_PROFILER
 from otelprof._hooks.loop import Loop
 from otelprof._record.current import current
 from otelprof._record.framework import Framework
@@ -38,6 +38,8 @@ class Job:
     def __init__(self, orders: Orders) -> None:
         self.error: BaseException | None = None
         self._orders = orders
+        # A fork copies the profiler's state and locks, but not its threads.
+        self._inherits_profiler = bool(current.forks and TORCH_PROFILER.holders)
         self._loop = Loop(orders.schedule, orders.settings, self._make_windows)
 
     def start(self, expects_steps: bool = True) -> None:
@@ -72,7 +74,9 @@ class Job:
         has_workers = journal is not None and os.path.exists(journal.spool / folder.HAS_WORKERS)
         return not (self._loop.session.steps_done or self._loop.handed_over or has_workers)
 
-    def _make_windows(self, framework: str) -> Framework:
+    def _make_windows(self, framework: str) -> Framework | None:
+        if self._inherits_profiler:
+            return None
         if framework == "torch":
             from otelprof._hooks.torch.loop_windows import LoopWindows
 
