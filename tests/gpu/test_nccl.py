@@ -83,8 +83,9 @@ def test_a_rank_that_skips_a_collective_stalls_its_peer(jobs, shipped, receiver)
     with otelprof.profile(stall_timeout_s=3) as prof:
         for step in range(10):
             if (rank, step) == (1, 5):
-                while not os.path.exists("go on"):
-                    time.sleep(0.1)
+                with otelprof.range("elsewhere"):
+                    while not os.path.exists("go on"):
+                        time.sleep(0.1)
             dist.all_reduce(x)
             x[0].item()
             prof.step()
