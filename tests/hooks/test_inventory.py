@@ -15,8 +15,8 @@ from otelprof._hooks import inventory
 from otelprof._hooks.lifetimes import PHASES, PROFILER
 from otelprof._hooks.patching import Hook, Patch
 
-# These two are too heavy to install for a test.
-ABSENT = ("deepspeed", "megatron")
+# Two are too heavy to install for a test, and JAX has deprecated the third.
+ABSENT = ("deepspeed", "megatron", "jax.experimental.pjit")
 HOOKS = [
     hook
     for hooks in inventory.hooks_by_library().values()

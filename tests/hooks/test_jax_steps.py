@@ -75,6 +75,16 @@ LOOPS = {
             ran(step, x)
             params, _ = programs[x.shape](params, x)
     """,
+    "with batches that a thread prepares, and a metric of the parameters": """
+        import queue, threading
+        prepare, step_of, ready = jax.jit(lambda x: x * 2), jax.jit(train), queue.Queue(1)
+        norm = jax.jit(lambda params: params["w"].sum())
+        threading.Thread(target=lambda: [ready.put(prepare(x)) for x in batches(7)]).start()
+        for step in range(7):
+            ran(step, x := ready.get())
+            params, _ = step_of(params, x)
+            norm(params)
+    """,
     "inference": """
         predict = jax.jit(loss)
         for step, x in enumerate(batches(7)):
@@ -135,6 +145,34 @@ def test_pmap_counts_every_devices_samples_and_parameters_are_no_batch(jobs, shi
     assert found(shipped()) == dict.fromkeys(range(4), (6, ["[2,3,5]"]))
 
 
+def test_parameters_and_gradients_are_no_batch(jobs, shipped):
+    body = """
+    gradients, norm = jax.jit(jax.grad(lambda w: (w @ w).sum())), jax.jit(lambda w: w.sum())
+    update = jax.jit(lambda state, g: (state[0] - g, state[1] + g))
+    state = jnp.eye(4), jnp.eye(4)
+    for step in range(6):
+        state = update(state, gradients(state[0]))
+        norm(state[0])
+    """
+    run(jobs, body)
+    assert found(shipped()) == dict.fromkeys(range(1, 6), (None, None))
+
+
+def test_a_spawned_worker_is_recorded(jobs, shipped):
+    source = """
+    import multiprocessing, jax
+    def work():
+        update, w = jax.jit(lambda w: w + 1), jax.numpy.eye(2)
+        for step in range(8):
+            w = update(w)
+    if __name__ == "__main__":
+        (worker := multiprocessing.get_context("spawn").Process(target=work)).start()
+        worker.join()
+    """
+    jobs.otelprof("run", *EVERY_STEP, jobs.write(source)).finish()
+    assert sorted(shipped().steps())[-4:] == [4, 5, 6, 7]
+
+
 def test_a_recompilation_says_which_shapes_changed(jobs, shipped):
     run(jobs, "f = jax.jit(train)\nfor x in batches(2): params, _ = f(params, x)")
     compiles = sorted(shipped().named("compile: train"), key=lambda span: span.start_ns)
@@ -161,26 +199,35 @@ def test_a_host_that_runs_ahead_gets_the_devices_times(jobs, shipped, donated):
     assert donated != 0 or any(stated(spans, "otelprof.step.device_mean_of").values())
 
 
-@pytest.mark.parametrize("returns", ["w, w.sum()", "w, None"])
-def test_a_debug_event_is_in_its_own_step_or_gives_a_range(jobs, shipped, returns):
+@pytest.mark.parametrize(
+    ("given", "returns", "is_exact"),
+    [
+        ("w", "w, w.sum()", True),
+        ("w", "w, None", False),
+        ("np.eye(300)", "w, w.sum()", True),
+        ("jax.device_put(w, split)", "w, w.sum()", False),
+    ],
+)
+def test_a_debug_event_is_in_its_own_step_or_gives_a_range(jobs, shipped, given, returns, is_exact):
     body = f"""
     @functools.partial(jax.jit, donate_argnums=0)
     def update(w, step):
         w = heavy(w)
         jax.debug.callback(lambda step, loss: None, step=step, loss=w.sum())
         return {returns}
-    w = jnp.eye(300)
+    w, mesh = jnp.eye(300), jax.sharding.Mesh(np.array(jax.devices()), ("d",))
+    split = jax.NamedSharding(mesh, jax.sharding.PartitionSpec("d"))
     for step in range(20):
-        w, _ = update(w, step)
+        w, _ = update({given}, step)
     """
-    run(jobs, body)
+    run(jobs, body, XLA_FLAGS="--xla_force_host_platform_device_count=2")
     events = shipped().events("debug_callback")
     assert len(events) == 20
     for span, event in events:
         number = span.attributes["otelprof.step"]
         first, last = event.attributes.get("otelprof.debug.steps", (number, number))
         assert first <= event.attributes["otelprof.debug.value.step"] <= last
-        assert first == last or returns == "w, None"
+        assert first == last or not is_exact
 
 
 def test_the_compilation_cache_has_the_same_keys_and_hits(jobs, shipped, tmp_path):

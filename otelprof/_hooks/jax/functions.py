@@ -80,14 +80,21 @@ class Function:
         self.inputs: list[Place] = []
         # Two calls have been compared, so `inputs` has no constants.
         self.is_known = False
-        # For `steps.py`: how many steps had ended at its last call, and if that was a step's.
-        self.last_step, self.is_in_step = -2, False
+        # For `steps.py`: the steps that had ended at its last call, if it was in one, and where.
+        self.last_step, self.is_in_step, self.thread = -2, False, 0
         self._studies_left, self._most_results = _CALLS_STUDIED, 0
         self._arguments: dict[Place, _Argument] = {}
         self._constants: set[Place] = set()
+        # Those that once did not come back. If they do later, it is by chance.
+        self._consumed: set[Place] = set()
         # For each argument that came back, the first array that it came back as.
         self._successors: dict[Place, Callable[[Any], bool]] = {}
         self._telltale = -1
+
+    @property
+    def seems_to_train(self) -> bool:
+        """An evaluation's predictions may have its labels' shapes, but the model comes first."""
+        return self.is_fed_back or next(iter(self._arguments), None) in self._successors
 
     def called(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Place, Input]:
         """What it is given in the places that may hold the batch."""
@@ -156,19 +163,19 @@ class Function:
         places = [at for at, leaf in enumerate(leaves) if _is_data(leaf)]
         types = [(leaves[at].shape, leaves[at].dtype) for at in places]
         successors, taken, size = {}, set[int](), 0
-        matched: list[object] = []
-        longest_first = sorted(self._arguments.items(), key=lambda item: -len(item[1].types))
-        for place, (wanted, _) in longest_first:
+        if len(leaves) > self._most_results:
+            self._consumed.clear()
+        for place, (wanted, _) in self._arguments.items():
             starts = (at for at, one in enumerate(types) if one == wanted[0])
-            # A result stands for one argument, and for others that are wholly alike, as gradients.
-            free = (at for at in starts if places[at] not in taken or wanted in matched)
-            found = [at for at in free if types[at : at + len(wanted)] == wanted]
-            if found:
-                at = next((at for at in found if places[at] not in taken), found[0])
-                successors[place] = _recogniser(leaves[places[at]])
-                taken.update(places[at : at + len(wanted)])
-                size += sum(math.prod(shape) for shape, _ in wanted)
-                matched.append(wanted)
+            found = [at for at in starts if types[at : at + len(wanted)] == wanted]
+            if not found or place in self._consumed:
+                self._consumed.add(place)
+                continue
+            # Moments and gradients have their parameters' shapes, so there may be several.
+            at = next((at for at in found if places[at] not in taken), found[0])
+            successors[place] = _recogniser(leaves[places[at]])
+            taken.update(places[at : at + len(wanted)])
+            size += sum(math.prod(shape) for shape, _ in wanted)
         self._successors, self.state_size, self.state_arrays = successors, size, len(taken)
         self._find_inputs()
         ranked = (

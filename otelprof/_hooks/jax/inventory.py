@@ -51,6 +51,14 @@ HOOKS = (
         Hook(target, calls.watch_results, (RUN,), "sees top-level calls")
         for target in ("jax:jit", "jax:pmap")
     ),
+    Hook(
+        "jax.experimental.pjit:pjit",
+        calls.watch_results,
+        (RUN,),
+        "sees top-level calls",
+        until=(0, 6),
+        applies=lambda module: "pjit" in vars(module),  # Where it is deprecated, to ask warns.
+    ),
     Hook("jax.stages:Compiled.__call__", calls.watch_compiled, (RUN,), "sees top-level calls"),
     Hook("jax.distributed:initialize", group.announce, (PROFILER, RUN), "joins the processes"),
     Hook("jax:devices", steps.follow_steps, (RUN,), "times steps and counts their batches"),

@@ -45,8 +45,11 @@ def _probe(array: Any) -> Callable[[], Any]:
     """
     if not _is_on_cpu(array.sharding) and array.size * array.dtype.itemsize > _MOST_BYTES_HELD:
         return weakref.ref(array)
-    alias = ArrayImpl(array.aval, array.sharding, array._arrays, array._committed, True)
-    _aliases[id(alias)] = alias
+    shards = array._arrays if array.sharding.num_devices > 1 else [array]
+    alias = ArrayImpl(array.aval, array.sharding, shards, array._committed, True)
+    for made in (alias, *shards):
+        if made is not array:
+            _aliases[id(made)] = made
     return lambda: alias
 
 

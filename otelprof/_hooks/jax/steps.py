@@ -51,9 +51,10 @@ def _note_for(batches: tuple[Input, ...]) -> EncodedNote:
 
 def _batches_in(calls: _Calls, leader: Function | None) -> tuple[Input, ...]:
     """One function's, since several may be given the same batch."""
-    for function in sorted(calls, key=lambda one: (one is not leader, -one.state_size)):
-        if not (function.is_in_step and function.is_known):
-            continue
+    known = [function for function in calls if function.is_in_step and function.is_known]
+    # Beside one with state, a function with none may be measuring the new parameters.
+    known = [function for function in known if function.state_size] or known
+    for function in sorted(known, key=lambda one: (one is not leader, -one.state_size)):
         if batches := tuple(filter(None, map(function.batch_in, calls[function]))):
             return batches
     return ()
@@ -134,7 +135,7 @@ class LoopSteps:
             self._untold = journal, session.step_num, session.lap, calls
 
     def _look_for_leader(self, session: Session, function: Function) -> None:
-        function.is_in_step = True
+        function.is_in_step, function.thread = True, thread_lane.ident
         self._patient_until = self._patient_until or monotonic() + _PATIENCE_S
         order = list(self._calls)
         if function in order and (leader := self._choose(order[order.index(function) :], order)):
@@ -157,6 +158,7 @@ class LoopSteps:
     def _choose(self, turn: list[Function], called: list[Function]) -> Function | None:
         """`turn` is one turn of a loop, whose first function is now called again."""
         first = turn[0]
+        turn = [function for function in turn if function.thread == first.thread]
         with_state = [function for function in turn if function.state_size]
         if first.calls < _PATIENCE_CALLS and monotonic() < self._patient_until:
             if not (is_main_thread() or first.is_fed_back):
@@ -165,9 +167,8 @@ class LoopSteps:
             if any(one.inputs and one not in turn for one in larger):
                 return None
             unused = (one for one in list(functions.made) if one.is_unused)
-            if not first.state_size and (
-                with_state or any(u.module == first.module for u in unused)
-            ):
+            may_follow = any(one.module == first.module for one in unused)
+            if not first.seems_to_train and (may_follow or with_state not in ([], [first])):
                 return None
         return (with_state or turn)[-1]
 
