@@ -132,8 +132,8 @@ def device_of(tensor: Any) -> str | None:
         return None
 
 
-def leaves_of(inputs: object) -> Iterator[object]:
-    """The leaves of nested tuples, lists, mappings and dataclasses, within bounds."""
+def leaves_of(inputs: object, mappings: tuple[type, ...] = (Mapping,)) -> Iterator[object]:
+    """The leaves of nested tuples, lists, `mappings` and dataclasses, within bounds."""
     stack: list[Iterator[object]] = [iter((inputs,))]
     done = object()
     for _ in range(_MAX_VISITS):
@@ -142,7 +142,7 @@ def leaves_of(inputs: object) -> Iterator[object]:
         item = next(stack[-1], done)
         if item is done:
             stack.pop()
-        elif isinstance(item, Mapping | list | tuple) or dataclasses.is_dataclass(type(item)):
+        elif isinstance(item, (list, tuple, mappings)) or dataclasses.is_dataclass(type(item)):
             if len(stack) < _MAX_DEPTH:
                 stack.append(_children_of(item))
         else:

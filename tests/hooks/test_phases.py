@@ -1,9 +1,11 @@
 import asyncio
 import gc
+import queue
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -472,3 +474,35 @@ def test_the_wait_for_a_late_rank_is_time_in_collectives(jobs, shipped):
     direct = [s for s in spans.named("collective: allreduce") if s.attributes["otelprof.step"] == 6]
     assert [span.attributes["otelprof.collective.bytes"] for span in direct] == [20, 20]
     assert direct[0].attributes["otelprof.collective.group_size"] == 2
+
+
+def test_a_batch_that_is_not_stacked_counts_its_samples(shipped):
+    data = [(torch.ones(3, 5, 4), {"boxes": torch.ones(7, 4)})] * 5
+    zipped = lambda samples: tuple(zip(*samples, strict=True))  # noqa: E731
+    with otelprof.profile() as prof:
+        for _ in torch.utils.data.DataLoader(data, batch_size=2, collate_fn=zipped):
+            prof.step()
+    assert [step.attributes["otelprof.samples"] for step in shipped().steps().values()] == [2, 2, 1]
+
+
+def test_a_queues_items_and_timeouts_are_left_alone(shipped):
+    class Lazy(Mapping):
+        __getitem__ = __iter__ = __len__ = None
+
+    ready, model = queue.Queue(), nn.Linear(2, 2)
+    with otelprof.profile() as prof:
+        for item in (Lazy(), torch.ones(3, 2), torch.ones(4, 2)):
+            ready.put(item)
+            if (got := ready.get()) is item and torch.is_tensor(got):
+                model(got)
+            for wait in (ready.get_nowait, lambda: ready.get(timeout=0.001)):
+                with pytest.raises(queue.Empty):
+                    wait()
+            prof.step()
+    spans = shipped()
+    assert [step.attributes.get("otelprof.samples") for step in spans.steps().values()] == [
+        None,
+        3,
+        4,
+    ]
+    assert spans.steps_with("phase: data") == [1, 2, 2] and not any(span.error for span in spans)

@@ -67,6 +67,54 @@ LOOPS = {
                 evaluate(switch=step == 3)
                 torch.save(model.state_dict(), "model.pt")
     """,
+    "a peek, a loss outside no_grad, a forgotten train(), and a validation of one batch": """
+        next(iter(loader := DataLoader(rows(3), batch_size=2)))
+        optimizer, criterion, step = make_optimizer(), nn.MSELoss(), 0
+        for epoch in range(4):
+            for x in loader:
+                ran(step, x)
+                model(x).sum().backward()
+                optimizer.step()
+                step += 1
+            model.eval()
+            for x in DataLoader(rows(1 + 2 * (epoch % 2), lambda i: 50), batch_size=2):
+                with torch.no_grad():
+                    guess = model(x)
+                criterion(guess, guess)
+            model.train(epoch == 0)
+    """,
+    "a teacher, on one data set after another": """
+        optimizer, teacher, step = make_optimizer(), nn.Embedding(2, 4).eval(), 0
+        for data in [rows(3) for _ in range(3)]:
+            for x in DataLoader(data, batch_size=2):
+                ran(step, x)
+                with torch.no_grad():
+                    target = teacher(x)
+                (model(x) - target).sum().backward()
+                optimizer.step()
+                step += 1
+    """,
+    "a compiled model that is evaluated as it is": """
+        optimizer, compiled = make_optimizer(), torch.compile(model, backend="eager")
+        for step, x in enumerate(DataLoader(rows(9, lambda i: 3), batch_size=2)):
+            ran(step, x)
+            compiled(x).sum().backward()
+            optimizer.step()
+            if step % 3 == 2:
+                evaluate()
+    """,
+    "a fetch between forward and backward, and a queue of results": """
+        import queue
+        optimizer, results = make_optimizer(), queue.Queue()
+        x = next(batches := iter(DataLoader(rows(9), batch_size=2)))
+        for step in range(8):
+            results.put(torch.ones(84, 84))
+            results.get()
+            ran(step, x)
+            loss, x = model(x).sum(), next(batches)
+            loss.backward()
+            optimizer.step()
+    """,
     "a prefetcher of the script's own, which copies": """
         def ahead(loader):
             batches = iter(loader)
@@ -320,7 +368,8 @@ def test_waiting_for_a_prefetch_thread_is_data(jobs, shipped, maker):
     jobs.otelprof("run", *EVERY_STEP, script(jobs, body)).finish()
     steps = [step.attributes for step in shipped().steps().values()]
     assert [step["otelprof.samples"] for step in steps] == [2] * 6
-    assert min(step["otelprof.phase.data.duration_ns"] for step in steps) > 50_000_000
+    # The first item shows that the queue holds batches.
+    assert min(step["otelprof.phase.data.duration_ns"] for step in steps[1:]) > 50_000_000
 
 
 def test_a_job_with_no_steps_hears_so_while_it_runs(jobs, shipped, tmp_path):
@@ -351,3 +400,39 @@ def test_a_compiled_step_ends_when_its_call_returns(jobs, shipped):
     """
     job = jobs.otelprof("run", script(jobs, body)).finish()
     assert found(shipped()) == {step: printed(job)[step] for step in (5, 6)}
+
+
+def test_steps_go_on_when_their_work_cannot_be_seen(jobs, shipped):
+    body = """
+        optimizer = make_optimizer()
+        for step in range(8):
+            if step < 3:  # Then a CUDA graph would take over.
+                model(torch.ones(2, dtype=torch.long)).sum().backward()
+            optimizer.step()
+    """
+    jobs.otelprof("run", *EVERY_STEP, script(jobs, body)).finish()
+    assert list(shipped().steps()) == list(range(8))
+
+
+def test_a_compiled_model_with_no_loader_steps_by_its_calls(jobs, shipped):
+    body = """
+        compiled = torch.compile(model, backend="eager")
+        for step in range(8):
+            compiled(torch.ones(2, dtype=torch.long))
+    """
+    jobs.otelprof("run", *EVERY_STEP, script(jobs, body)).finish()
+    assert list(shipped().steps()) == list(range(8))
+
+
+def test_an_evaluation_after_an_unfinished_accumulation_is_outside_the_steps(jobs, shipped):
+    body = """
+        optimizer, loader = make_optimizer(), DataLoader(rows(5, lambda i: 3), batch_size=2)
+        for epoch in range(2):
+            for index, x in enumerate(loader):
+                model(x).sum().backward()
+                if index % 2:
+                    optimizer.step()
+            evaluate()
+    """
+    jobs.otelprof("run", *EVERY_STEP, script(jobs, body)).finish()
+    assert found(shipped()) == dict.fromkeys(range(4), (4, ["[2,3]"]))

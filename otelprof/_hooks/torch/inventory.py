@@ -56,7 +56,13 @@ def _step() -> list[Hook]:
         Hook(f"{loader}:_BaseDataLoaderIter.__next__", data.time_fetch, _PHASES, "times data"),
         Hook(f"{loader}:DataLoader.__iter__", data.time_start, _PHASES, "times starting workers"),
         *(
-            Hook(f"{module}:Queue.get", data.time_queue, _PHASES, "times waiting for a prefetcher")
+            Hook(
+                f"{module}:Queue.get",
+                data.time_queue,
+                _PHASES,
+                "times waiting for a prefetcher",
+                applies=data.is_stock,
+            )
             for module in ("queue", "multiprocessing.queues")
         ),
         Hook(

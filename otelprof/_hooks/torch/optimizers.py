@@ -98,7 +98,7 @@ class StepFinder:
             finally:
                 self._inside.depth = depth
             with guard("finding steps"):
-                if not depth and self._counts() and not _repeats_last_step():
+                if not depth and self._counts():
                     steps.end_step()
             return outcome
 
@@ -150,11 +150,11 @@ class StepFinder:
         depth = self._inside.depth
         self._inside.depth = depth + 1
         with guard("finding steps"):
-            if depth or not self._counts() or _repeats_last_step():
+            if depth or not self._counts() or self._ends_last_round(_key_of(optimizer)):
                 return
             if self._rounds.ends_before(_key_of(optimizer)):
                 steps.end_step()
-                steps.has_work = True  # The round that begins here is no repeat.
+                steps.has_work = True  # It came before this optimizer's step.
 
     def _leave(self, optimizer: Any, traced: bool) -> None:
         self._inside.depth = depth = max(self._inside.depth - 1, 0)
@@ -179,10 +179,14 @@ class StepFinder:
             keys.add(key)
         if keys is not None:
             self._have_stepped.add(optimizer)
-        if _repeats_last_step():
+        if self._ends_last_round(key):
             self._rounds.extend_last(key)
         elif self._rounds.ends_after(key):
             steps.end_step(inside_compiled)
+
+    def _ends_last_round(self, key: int) -> bool:
+        """An optimizer that the last round lacked steps straight after it, with no work between."""
+        return steps.sees_backward and not steps.has_work and key not in self._rounds.last
 
     def _may_be_skipped(self) -> bool:
         """Either the gradients were thrown away, or a mixed-precision wrapper holds them."""
@@ -228,11 +232,6 @@ class StepFinder:
             if self._stepped_in_backward and self._counts():
                 self._stepped_in_backward = False
                 steps.end_step()
-
-
-def _repeats_last_step() -> bool:
-    """Nothing has happened since the last step ended, in a loop whose work we can see."""
-    return steps.sees_backward and not steps.has_work
 
 
 def _is_making_state() -> bool:

@@ -15,6 +15,8 @@ class Rounds:
         self._existing = existing
         self._closer: Hashable | None = None
         self._stepped: dict[Hashable, None] = {}
+        # The optimizers of the round that has just ended.
+        self.last: dict[Hashable, None] = {}
 
     @property
     def has_begun(self) -> bool:
@@ -22,7 +24,7 @@ class Rounds:
 
     def extend_last(self, optimizer: Hashable) -> None:
         """`optimizer` has stepped straight after a round's end, so it is that round's last."""
-        self._closer = optimizer
+        self._closer, self.last[optimizer] = optimizer, None
 
     def ends_before(self, optimizer: Hashable) -> bool:
         """`optimizer` is about to step."""
@@ -42,5 +44,5 @@ class Rounds:
 
     def _end_with(self, closer: Hashable) -> bool:
         self._closer = closer
-        self._stepped.clear()
+        self.last, self._stepped = self._stepped, {}
         return True

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn import Module
 
 from otelprof._core.guard import guard
 from otelprof._hooks import loop
@@ -46,6 +47,9 @@ class TrainingSteps:
         self._in_eval_mode: set[int] = set()
         self._fetches = self._fetches_at_call = 0
         self._trained_modules: set[int] = set()
+        # Those that learn in `eval()` mode too, and the last that was called so with gradients.
+        self._trained_in_eval_mode: set[int] = set()
+        self._doubtful = 0
         self._dataset = 0
         self._training_datasets: set[int] = set()
         # A step's end that waits for a compiled function to return.
@@ -126,16 +130,23 @@ class TrainingSteps:
                 self._inference.before_fetch(id(iterator))
                 return
             self._end_if_skipped()
-            self._dataset, self.has_work = id(iterator._dataset), True
+            last, self._dataset, self.has_work = self._dataset, id(iterator._dataset), True
             self._fetches += 1
-            if self._dataset in self._training_datasets and torch.is_grad_enabled():
-                self._resume()
+            if not self._is_other_data():
+                if self._training_datasets and torch.is_grad_enabled():
+                    self._resume()
+            elif last == self._dataset and not self._evaluating:
+                self._pause()  # Its first batch led to no backward pass.
 
     @uncompiled
     def after_fetch(self, iterator: object, exhausted: bool) -> None:
-        if self._inference is not None and thread_lane.ident == current.stepping_thread:
+        if thread_lane.ident != current.stepping_thread:
+            return
+        if self._inference is not None:
             with guard("finding steps"):
                 self._inference.after_fetch(id(iterator), exhausted)
+        elif exhausted and self._evaluating:
+            self._dataset = 0
 
     @uncompiled
     def before_forward(self, module: Any) -> None:
@@ -148,7 +159,9 @@ class TrainingSteps:
             self._end_if_skipped()
             self.has_work = True
             if not self._learning:
-                self._classify(id(module), getattr(module, "training", True))
+                self._classify(module)
+            elif self._is_other_data() and not torch.is_grad_enabled():
+                self._pause()  # An epoch has ended with gradients still to accumulate.
 
     @uncompiled
     def after_work(self) -> None:
@@ -159,40 +172,54 @@ class TrainingSteps:
     def before_backward(self) -> None:
         self._backward_passes += 1
         self.sees_backward = self.has_work = True
-        if not (self._learning or self.trainer_leads or self._inference):
+        if self.trainer_leads or self._inference:
+            return
+        if self._is_other_data() or (self._dataset and not self._training_datasets):
+            _remember(self._training_datasets, self._dataset)
+        if not self._learning:
             with guard("finding steps"):
+                if self._doubtful:
+                    _remember(self._trained_in_eval_mode, self._doubtful)
                 self._learn()
 
-    def _classify(self, module: int, in_training_mode: bool) -> None:
-        switched_off = module in self._trained_modules and not in_training_mode
-        if torch.is_grad_enabled() and not switched_off:
+    def _classify(self, module: Any) -> None:
+        key, in_training_mode = id(module), getattr(module, "training", True)
+        switched_off = key in self._trained_modules and not in_training_mode
+        has_gradients = torch.is_grad_enabled()
+        if has_gradients and (not switched_off or key in self._trained_in_eval_mode):
+            # An evaluation may compute its loss or its metrics with gradients on.
+            if self._evaluating and not any(one.requires_grad for one in Module.parameters(module)):
+                return
             if in_training_mode:
-                _remember(self._trained_modules, module)
-                if module in self._in_eval_mode:  # Only now do we know that it is no teacher.
+                _remember(self._trained_modules, key)
+                if key in self._in_eval_mode:  # Only now do we know that it is no teacher.
                     self._pause()
             self._learn()
-        elif not self._evaluating:
+            return
+        self._doubtful = key if has_gradients else 0
+        if not self._evaluating:
             # One module's calls on a second batch, or on other data, are no part of a step.
-            second_batch = self._calls[module] and self._fetches > self._fetches_at_call
-            known = self._training_datasets
-            other_data = self._dataset and known and self._dataset not in known
-            self._calls[module] += 1
+            second_batch = self._calls[key] and self._fetches > self._fetches_at_call
+            self._calls[key] += 1
             self._fetches_at_call = self._fetches
             if not in_training_mode:
-                self._in_eval_mode.add(module)
-            many = self._calls[module] > _MAX_CALLS_WITHOUT_GRADIENTS
-            if switched_off or second_batch or other_data or many:
+                self._in_eval_mode.add(key)
+            many = self._calls[key] > _MAX_CALLS_WITHOUT_GRADIENTS
+            if switched_off or second_batch or many or self._is_other_data():
                 self._pause()
 
+    def _is_other_data(self) -> bool:
+        """The last batch is from a data set that no backward pass has followed, unlike others."""
+        known = self._training_datasets
+        return bool(self._dataset and known) and self._dataset not in known
+
     def _pause(self) -> None:
-        self._evaluating = True
+        self._evaluating, self._learning = True, False
         if (session := self._counting_session()) is not None:
             session.pause(keep_window=True)
 
     def _learn(self) -> None:
-        self._learning = True
-        if self._dataset and not self._evaluating:
-            _remember(self._training_datasets, self._dataset)
+        self._learning, self._doubtful = True, 0
         self._resume()
 
     def _resume(self) -> None:

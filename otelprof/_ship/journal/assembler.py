@@ -162,7 +162,7 @@ class Assembler:
             if note.ships or state.last_shipping_serial == period.serial - 1:
                 state.outside.ranges += (item for item in period.ranges if item.end_ns < time_ns)
             period.ranges = [item for item in period.ranges if item.end_ns >= time_ns]
-        if note.number is not None and state.settling and state.settling[-1].number is None:
+        if state.settling and state.settling[-1].number is None:
             _take_over_batch(period, state.settling[-1])
 
     def _ended(self, note: records.Ended, time_ns: int) -> None:
@@ -176,6 +176,8 @@ class Assembler:
             period.number = None
         else:
             period.number, period.lap, period.failure = note.number, note.lap, note.failure
+            if period.last_batch and names.BATCH_ELEMENTS not in period.sums:
+                _add_attributes(period, period.last_batch, add=True)  # From just before the step.
             if note.failure is not None:
                 period.reason = "failed"
             elif state.recovering or state.stalled_at_ns is not None:
@@ -311,9 +313,12 @@ def _take_over_batch(step: Period, before: Period) -> None:
             step.earlier_data_ns += item.end_ns - item.start_ns
         elif item.label.phase == "forward":
             # An evaluation's batches are its own. A lone one was being prepared, as by a teacher.
-            lone = before.sums.get(names.BATCH_ELEMENTS) == before.largest_batch
+            lone = before.sums.get(names.BATCH_ELEMENTS, 0) == before.largest_batch
             if lone and not step.earlier_data_ns:
-                _add_attributes(step, before.last_batch, add=True)
+                step.last_batch = before.last_batch
             return
-    step.attributes, step.sums = before.attributes | step.attributes, before.sums | step.sums
+    batch = {key: value for key, value in before.attributes.items() if key == names.BATCH_SHAPES}
+    step.attributes = (batch if step.number is None else before.attributes) | step.attributes
+    step.sums = before.sums | step.sums
     step.largest_batch = max(step.largest_batch, before.largest_batch)
+    step.last_batch = step.last_batch or before.last_batch

@@ -7,7 +7,9 @@ or after a copy to a device by their shapes, and otherwise take the oldest.
 
 import functools
 import math
-from collections import deque
+import weakref
+from collections import UserDict, deque
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -22,6 +24,8 @@ from otelprof._record.current import current
 from otelprof._record.tables import thread_lane
 from otelprof._record.values import leaves_of
 
+# To read any other mapping could run the job's code, or load its data.
+_PLAIN = (dict, UserDict)
 _MAX_TENSORS = 64
 _MAX_WAITING = 1024
 _MAX_SOURCES = 32
@@ -47,13 +51,15 @@ def _shapes_in(batch: Any) -> _Shapes:
 
 
 def _shapes_in_any(batch: object) -> _Shapes:
-    return tuple(shape for _, shape in arrays_in(batch))
+    return tuple(shape for _, shape in arrays_in(batch, (Mapping,)))
 
 
-def arrays_in(value: object) -> list[tuple[int, tuple[int, ...]]]:
-    """The id and the shape of each. An id may be given out again, but hardly with its shape."""
+def arrays_in(
+    value: object, mappings: tuple[type, ...] = _PLAIN
+) -> list[tuple[int, tuple[int, ...]]]:
+    """The id and the shape of each."""
     found = []
-    for leaf in leaves_of(value):
+    for leaf in leaves_of(value, mappings):
         if hasattr(type(leaf), "shape") and not getattr(leaf, "is_nested", False):
             shape = leaf.shape  # type: ignore[attr-defined]
             if isinstance(shape, tuple) and all(type(size) is int for size in shape):
@@ -64,11 +70,11 @@ def arrays_in(value: object) -> list[tuple[int, tuple[int, ...]]]:
 class _Size:
     __slots__ = ("batch_size", "note", "shapes")
 
-    def __init__(self, shapes: _Shapes, batch_size: int | None) -> None:
+    def __init__(self, shapes: _Shapes, batch_size: int | None, count: int = 0) -> None:
         self.shapes, self.batch_size = shapes, batch_size
         leading = next((shape[:2] for shape in shapes if shape), (0,))
         # A time-major batch has its samples along the second dimension.
-        samples = batch_size if batch_size and batch_size in leading else leading[0]
+        samples = count or (batch_size if batch_size and batch_size in leading else leading[0])
         counts: Attributes = (
             (names.BATCH_SHAPES, tuple(f"[{','.join(map(str, shape))}]" for shape in shapes)),
             (names.BATCH_ELEMENTS, sum(map(math.prod, shapes))),
@@ -84,41 +90,62 @@ class _Batch(NamedTuple):
     arrays: frozenset[tuple[int, tuple[int, ...]]]
 
 
-class Source:
-    """One pass over a loader, or a queue that a thread fills with batches."""
+def _count_unstacked(batch: Any) -> int:
+    """The samples of a batch that is collated as `tuple(zip(*samples))`, as for detection."""
+    is_zipped = type(batch) is tuple and all(type(column) is tuple for column in batch)
+    return len(batch[0]) if is_zipped else 0
 
-    def __init__(self, batch_size: object = None) -> None:
-        self.in_background = False
+
+class Source:
+    """One pass over a loader, or a queue. A queue's item counts only if a call is given it."""
+
+    def __init__(self, owner: object, batch_size: object = None, is_queue: bool = False) -> None:
+        self.owner = weakref.ref(owner)
+        # A call has been given one of its batches.
+        self.is_run = False
         self._batch_size = batch_size if type(batch_size) is int else None
+        self._is_queue, self._in_background = is_queue, False
         self._latest = _Size((), None)
-        self._batches: deque[_Batch] = deque(maxlen=_MAX_WAITING)
-        # It has shown that the loop runs each batch as it comes, so none needs to wait.
+        self._batches: deque[_Batch] = deque(maxlen=_MAX_AHEAD if is_queue else _MAX_WAITING)
+        # It has shown that a step runs the first batch that it fetches, so that need not wait.
         self._is_prompt = self._is_exhausted = False
+        self._fetched_in_step: int | None = None
         # A fetch since the last call says that the next call has a new batch. A backward pass
         # only says that it may.
         self._fetched = self._passed = False
         self._running: frozenset[tuple[int, tuple[int, ...]]] = frozenset()
-        # In this step: whether it was used at all, the batches counted, and if any was recognised.
-        self._active, self._counted, self._recognised = False, 0, False
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        self._added = self._counted = 0
+        self._recognised = False
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._batches
 
     @uncompiled
     def add(self, batch: object) -> None:
         try:
             journal, session = current.journal, current.session
-            if journal is None or session is None or not (shapes := _shapes_in(batch)):
-                return
-            if loop.claimed_by() == "jax":  # Its calls show which step runs the batch.
+            if journal is None or session is None or loop.claimed_by() == "jax":
+                return  # JAX's calls show which step runs a batch.
+            shapes = tuple(s for _, s in arrays_in(batch)) if self._is_queue else _shapes_in(batch)
+            if not shapes:
                 return
             if shapes != self._latest.shapes:
-                self._latest = _size_of(shapes, self._batch_size)
-            self.in_background = thread_lane.ident != current.stepping_thread
-            if self._is_prompt and session.in_step and not self.in_background:
+                count = _count_unstacked(batch) if self._batch_size else 0
+                self._latest = _size_of(shapes, self._batch_size, count)
+            self._in_background = thread_lane.ident != current.stepping_thread
+            last_step, self._fetched_in_step = self._fetched_in_step, session.step_num
+            is_first = last_step != self._fetched_in_step or not self.is_run
+            if self._is_prompt and is_first and session.in_step and not self._in_background:
                 # At once, so that a step that hangs or runs out of memory shows what it was given.
                 journal.repeat(self._latest.note)
                 return
             self._batches.append(_Batch(self._latest, frozenset(arrays_in(batch))))
-            self._active = True
-            self._fetched = self._fetched or not self.in_background
+            self._added += 1
+            self._fetched = self._fetched or not self._in_background
             if self not in waiting:
                 waiting.append(self)
         except Exception:
@@ -126,58 +153,67 @@ class Source:
                 raise
 
     def end(self) -> None:
-        self._is_exhausted, self._fetched = True, not self.in_background
+        self._is_exhausted, self._fetched = True, not self._in_background
+        session = current.session
+        outside = session is not None and not session.in_step and not self._in_background
+        if outside and not self.is_run and len(self._batches) > 1:
+            self.drop()  # They were an evaluation's, whose calls we did not see.
 
-    def count_given(self, arrays: list[tuple[int, tuple[int, ...]]]) -> None:
+    def count_given(self, arrays: list[tuple[int, tuple[int, ...]]]) -> bool:
+        """Count the batch that a call with these arrays runs, if it runs a new one."""
         batches = list(self._batches)
-        newest_first = reversed(range(len(batches)))
-        at = next((at for at in newest_first if not batches[at].arrays.isdisjoint(arrays)), None)
-        is_due = self._fetched or (self.in_background and not self._counted)
-        if at is None and (is_due or (self._passed and self._running.isdisjoint(arrays))):
-            given = {shape for _, shape in arrays}
-            alike = (
-                at for at, batch in enumerate(batches) if given.intersection(batch.size.shapes)
-            )
-            at = next(alike, None)
+        # An id can be given out again, so it only tells batches of unlike shapes apart.
+        same = next((one for one in reversed(batches) if not one.arrays.isdisjoint(arrays)), None)
+        is_due = self._fetched or (self._in_background and not self._counted)
+        may_be_new = is_due or (self._passed and self._running.isdisjoint(arrays))
+        shapes = {shape for _, shape in arrays}
+        alike = (
+            at
+            for at, one in enumerate(batches)
+            if (one.size.shapes == same.size.shapes if same else shapes & set(one.size.shapes))
+        )
+        at = next(alike, None) if may_be_new else None
         self._fetched = self._passed = False
+        if at is None and (self._is_queue or not is_due):
+            return False
         if at is not None:
             self._recognised = True
-            self._is_prompt = len(batches) == 1 and not self._counted and not self._is_exhausted
-            self._drop(at)
-        if batches and (at is not None or is_due):
-            self._running = self._batches[0].arrays
-            self._count(1)
+            alone = len(batches) == self._added == 1 and not self._counted
+            self._is_prompt = alone and not (self._is_exhausted or self._is_queue)
+            self.drop(at)
+        self.is_run, self._running = True, (same or self._batches[0]).arrays
+        self._count(1)
+        return True
 
     def note_backward(self) -> None:
         self._passed = True
 
     def end_step(self) -> None:
         left = len(self._batches)
-        if not self._active:
-            self._drop(left)  # The loop has left this loader.
-        elif self.in_background:
+        if not (self._added or self._counted):
+            self.drop(left)  # The loop has left this loader.
+        elif self._is_queue:
+            self.drop(max(left - 1, 0))
+        elif self._in_background:
             self._count(min(left, 1) if not self._counted else 0)
-        elif not self._counted:  # The loop calls no module that we see.
+        elif not self.is_run:  # The loop calls no module that we see.
             self._is_prompt = left == 1
             self._count(left)
         elif not self._recognised and left <= _MAX_ACCUMULATED:
             self._count(max(left - (not self._is_exhausted), 0))
         elif left > _MAX_AHEAD:
-            self._drop(left - 1)
-        self._active, self._counted, self._recognised, self._passed = False, 0, False, True
+            self.drop(left - 1)
+        self._passed = True
+        self._begin_step()
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._batches
-
-    def _drop(self, count: int) -> None:
-        for _ in range(count):
+    def drop(self, count: int = _MAX_WAITING) -> None:
+        for _ in range(min(count, len(self._batches))):
             self._batches.popleft()
 
     def _count(self, count: int) -> None:
         for _ in range(count):
             note = self._batches.popleft().size.note
-            self._active, self._counted = True, self._counted + 1
+            self._counted += 1
             if current.journal is not None:
                 current.journal.repeat(note)
 
@@ -188,12 +224,17 @@ waiting: deque[Source] = deque(maxlen=_MAX_SOURCES)
 
 @uncompiled
 def before_forward(args: object, kwargs: object) -> None:
-    if thread_lane.ident == current.stepping_thread:
-        with guard("finding a step's batch"):
-            if sources := [source for source in list(waiting) if not source.is_empty]:
-                arrays = arrays_in((args, kwargs))
-                for source in sources:
-                    source.count_given(arrays)
+    if thread_lane.ident != current.stepping_thread:
+        return
+    with guard("finding a step's batch"):
+        if sources := [source for source in list(waiting) if not source.is_empty]:
+            arrays, taken = arrays_in((args, kwargs)), False
+            for source in reversed(sources):
+                # A pass that was given up before a later one began was only a look at the data.
+                if taken and not source.is_run and source.owner() is None:
+                    source.drop()
+                else:
+                    taken |= source.count_given(arrays)
 
 
 @uncompiled

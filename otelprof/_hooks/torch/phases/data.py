@@ -1,7 +1,7 @@
 """The data phase: the wait for a `DataLoader`, or for a queue that a thread fills with batches."""
 
 from collections.abc import Callable
-from time import monotonic_ns
+from queue import Empty
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -15,7 +15,7 @@ from otelprof._hooks.torch.phases.batches import Source
 from otelprof._hooks.torch.phases.timing import Phase, thread, timed_as
 from otelprof._hooks.torch.steps import steps
 from otelprof._hooks.torch.uncompiled import see_through, uncompiled
-from otelprof._record.annotations import before_step_ends, record_interval
+from otelprof._record.annotations import before_step_ends
 from otelprof._record.current import current
 
 _DATA = Phase("data")
@@ -32,7 +32,7 @@ def _source_of(iterator: Any) -> Source:
     global _has_loader_thread
     _has_loader_thread |= thread.ident != current.stepping_thread
     batch_size = getattr(getattr(iterator, "_index_sampler", None), "batch_size", None)
-    source = vars(iterator)[_SOURCE] = Source(batch_size)
+    source = vars(iterator)[_SOURCE] = Source(iterator, batch_size)
     return source
 
 
@@ -71,22 +71,38 @@ def time_queue(get: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
         # Not `thread`, which would give a lane to every thread that reads any queue.
         if get_ident() != current.stepping_thread or thread.inside is not None:
             return get(queue, *args, **kwargs)
-        is_known, began_ns = _SOURCE in vars(queue), monotonic_ns()
-        item = _DATA.run(get, (queue, *args), kwargs) if is_known else get(queue, *args, **kwargs)
-        _note_item(queue, item, 0 if is_known else began_ns)
+        source, blocks = vars(queue).get(_SOURCE), args[0] if args else kwargs.get("block", True)
+        if blocks and source is not None and (source.is_run or _has_loader_thread):
+            item, empty = _DATA.run(_get_or_time_out, (get, queue, *args), kwargs)
+            if empty is not None:
+                raise empty
+        else:
+            item = get(queue, *args, **kwargs)
+        _note_item(queue, item)
         return item
 
     return get_batch
 
 
+@see_through
+def _get_or_time_out(get: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    """A timeout is no failure of the phase."""
+    try:
+        return get(*args, **kwargs), None
+    except Empty as empty:
+        return None, empty
+
+
 @uncompiled
-def _note_item(queue: object, item: object, untimed_since_ns: int) -> None:
+def _note_item(queue: object, item: object) -> None:
     with guard("reading a queue's batch"):
-        if untimed_since_ns:
-            if not batches.arrays_in(item):
-                return
-            # Only now do we know that this was a wait for data.
-            record_interval("phase: data", "other", monotonic_ns() - untimed_since_ns, phase="data")
-            vars(queue)[_SOURCE] = Source()
-        if not _has_loader_thread:
-            vars(queue)[_SOURCE].add(item)
+        if batches.arrays_in(item):
+            if _SOURCE not in vars(queue):
+                vars(queue)[_SOURCE] = Source(queue, is_queue=True)
+            if not _has_loader_thread:
+                vars(queue)[_SOURCE].add(item)
+
+
+def is_stock(module: Any) -> bool:
+    """gevent puts a class of its own in the place of `Queue`, which cannot be changed."""
+    return bool(module.Queue.__module__ == module.__name__)

@@ -10,6 +10,7 @@ we therefore leave `Module` alone, and stand in only on the classes that the job
 import functools
 import operator
 import sys
+import traceback
 import weakref
 from collections.abc import Callable
 from types import FrameType, MethodType
@@ -85,7 +86,7 @@ class _Scout:
     def __init__(self, patch: Patch, on_every_module: Patch) -> None:
         self._stop_asking: Callable[[], None] | None = None
         self._patch, self._on_every_module = patch, on_every_module
-        self._events_left = 0
+        self._events_left, self._has_compiled = 0, False
         self._compiled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         patch.on_undo(self._release)
 
@@ -94,6 +95,14 @@ class _Scout:
         if self._on_every_module.active:
             self._on_every_module.undo()
             self._stop_asking = before_step_ends(self.look)
+
+    def adopt_caller(self) -> None:
+        """The first compilation may be under a module's call, in a loop that has no steps yet."""
+        if not self._has_compiled:
+            self._has_compiled = True
+            frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+            if calls := [frame for frame in frames if frame.f_code is _MODULE_CALL]:
+                self._adopt(calls[-1].f_locals["self"])
 
     def look(self) -> None:
         """End the look that is under way, or begin one if the hook is free."""
@@ -164,6 +173,8 @@ def before_tracing() -> None:
     for scout in _scouts:
         scout.take_over()
         scout.pause()
+        if RUN.holders:
+            scout.adopt_caller()
 
 
 def make_way_for_export(trace: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
