@@ -3,12 +3,14 @@
 import sys
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from otelprof._core.threads import get_ident, is_main_thread, listed_thread, new_lock, start_hidden
 
 _POLL_S = 0.02
 _POLL_EVENTS = 256
+_THREAD_BODY = getattr(vars(threading.Thread).get("_bootstrap_inner"), "__code__", None)
 
 
 class ProfiledThread:
@@ -62,7 +64,9 @@ class ProfiledThread:
             if self.is_due():
                 _interrupt_main_thread()
 
-    def on_event(self, frame: object, event: str, argument: object) -> None:
+    def on_event(self, frame: FrameType, event: str, argument: object) -> None:
+        if frame.f_code is _THREAD_BODY and event == "return":  # Python 3.10 calls no `_delete`.
+            self._end()
         self._events_left -= 1
         if self._events_left < 0:
             self._events_left = _POLL_EVENTS
@@ -71,10 +75,15 @@ class ProfiledThread:
     def _on_exit(self) -> None:
         """`_delete` is the last thing that a `threading.Thread` runs."""
         try:
+            self._end()
+        finally:
+            self._thread._delete()
+
+    def _end(self) -> None:
+        try:
             self.act(True)
         finally:
             self.release()
-            self._thread._delete()
 
 
 # This also keeps a window's handles alive if its thread never comes back to end them.

@@ -44,8 +44,11 @@ from otelprof._hooks.torch.phases import (
 _PHASES = (PHASES,)
 # The newest version that the tests have run on. For a target that older ones may lack.
 _TESTED = (2, 16)
-# The methods of `ProcessGroup` that not every version has.
-_NEWER_METHODS = ()
+# The methods of `ProcessGroup` that older versions lack.
+_NEWER_METHODS = (
+    *(name for name in collectives.METHODS if "_single" in name),
+    "gather_into_tensor",
+)
 _FSDP1, _FSDP2 = "torch.distributed.fsdp._runtime_utils", "torch.distributed.fsdp._fully_shard"
 
 
