@@ -1,14 +1,16 @@
 """Finds the step that dispatched the program whose callback is running.
 
-A program with callbacks is always dispatched from Python. Its runs on one device keep their order,
-so a callback comes from the first that has not ended. A result tells that exactly. Where all are
-donated, only the run's token is left, which can be waited for but not asked.
+A program with callbacks is always dispatched from Python. Its runs on one accelerator keep their
+order, and on a CPU so do runs that are given the last one's results. A callback comes from the
+first of such a series that has not ended. A result tells that exactly. Where all are donated, only
+the run's token is left, which can be waited for but not asked.
 """
 
 import functools
 import threading
+import weakref
 from _queue import SimpleQueue
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -27,11 +29,15 @@ Steps = tuple[int, int]
 
 class _Thread(threading.local):
     dispatching: Steps | None = None
+    # The series of this thread's last run, and some of that run's results.
+    series: object = None
+    results: "Sequence[weakref.ref[Any]]" = ()
 
 
 _thread = _Thread()
-# The runs that may not have ended, oldest first, with their programs' ids if those have one device.
-_runs: dict[Call, tuple[int | None, Steps]] = {}
+# The runs that may not have ended, oldest first, each with its series, if it is in one.
+_runs: dict[Call, tuple[object, Steps]] = {}
+_MOST_RESULTS = 64
 
 
 def _host_steps() -> Steps | None:
@@ -56,10 +62,10 @@ def place_callback(may_be_eager: bool) -> tuple[int | None, Steps | None]:
 def _steps_of_runs() -> Steps | None:
     possible: list[Steps] = []
     found = set()
-    for call, (program, steps) in _runs.copy().items():
-        if program is None or program not in found:
+    for call, (series, steps) in _runs.copy().items():
+        if series is None or series not in found:
             if call.is_running():
-                found.add(program)
+                found.add(series)
             if not call.has_run:
                 possible.append(steps)
     return (min(possible)[0], max(last for _, last in possible)) if possible else None
@@ -84,6 +90,16 @@ def _waiter(forks: int) -> "SimpleQueue[tuple[Call, list[Any]]]":
     return queue
 
 
+def _series_of(program: Any, args: Sequence[object]) -> object:
+    devices = program._local_devices
+    if len(devices) != 1:
+        return None
+    if devices[0].platform != "cpu":
+        return id(program)
+    earlier = {id(array) for result in _thread.results if (array := result()) is not None}
+    return _thread.series if not earlier.isdisjoint(map(id, args)) else object()
+
+
 def follow_runs(execute: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
     def run(program: Any, *args: Any) -> Any:
         steps = _host_steps() if getattr(program, "has_host_callbacks", False) else None
@@ -95,11 +111,13 @@ def follow_runs(execute: Callable[..., Any], patch: Patch) -> Callable[..., Any]
                 for earlier in list(_runs)[-1:]:
                     earlier.is_running()  # Before this run donates its result.
                 devices = program._local_devices
-                _runs[call] = id(program) if len(devices) == 1 else None, steps
+                _thread.series = _series_of(program, args)
+                _runs[call] = _thread.series, steps
                 _thread.dispatching = steps
             results = execute(program, *args)
             with guard("following a program with callbacks"):
                 arrays = [array for array in results if type(array) is ArrayImpl]
+                _thread.results = [weakref.ref(array) for array in arrays[:_MOST_RESULTS]]
                 call.follow(min(arrays, key=like_a_loss, default=None))
                 if not call.has_run:
                     tokens = [runtime_tokens.output_runtime_tokens[device] for device in devices]

@@ -1,5 +1,6 @@
 """Lets a window be saved more than once, which torch does not."""
 
+import functools
 import os
 import shutil
 import weakref
@@ -12,6 +13,8 @@ from otelprof._hooks.patching import Patch
 
 _SAVED, _FREED = "_otelprof_saved", "_otelprof_freed"
 
+_closers: dict[object, object] = {}
+
 
 class _Saved:
     """An open copy of a window's file, which lasts even if the file is moved or deleted."""
@@ -21,7 +24,9 @@ class _Saved:
         self.window = window
         # A descriptor, as a file object would warn the job if the collector found it first.
         self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
+        # All in C: a finalizer in Python could swallow a signal handler's exception.
+        close = functools.partial(next, map(os.close, [self._descriptor]))
+        _closers[weakref.ref(self, _closers.pop)] = weakref.ref(self, close)
 
     def copy_to(self, path: str) -> None:
         with ignoring(OSError):

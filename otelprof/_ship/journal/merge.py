@@ -253,7 +253,9 @@ class _Merger:
                     for work in works
                     if id(work) not in used
                 ]
-                for item, work in self._pair_by_time(left, sorted(spare, key=_start_of), True):
+                # With a copy for each, a pause between the two clocks' readings does no harm.
+                tight = len(spare) != len(left)
+                for item, work in self._pair_by_time(left, sorted(spare, key=_start_of), tight):
                     copies[id(item)] = work
                     used.add(id(work))
         for item in self._all_ranges():
