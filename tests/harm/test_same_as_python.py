@@ -1,7 +1,7 @@
 """Each program gives under `otelprof run` the output, warnings and exit code that it gives alone.
 
 The programs do something awkward in each step round the default window: before it, in its warm-up,
-in its steps and after it. In a second run, a window ends and the next begins at every step.
+in its steps and after it. For some, a second run ends a window and begins the next at every step.
 """
 
 import re
@@ -16,6 +16,8 @@ from tests.support.jobs import spools
 FOLDER = Path(__file__).parent / "programs"
 PROGRAMS = sorted(path.stem for path in FOLDER.glob("*.py") if path.stem != "tiny")
 SCHEDULES = {"default": (), "always": ("--wait", 0, "--warmup", 0, "--active", 1)}
+# A run takes seconds to start, so the second is only for what a window's ends could harm.
+AT_EVERY_STEP = re.compile("thread|signal|swap|window|own_profiler|compiled_step|jax")
 EXIT_CODES = {
     "ctrl_c_in_a_window": -2,
     "exception_in_a_window": 1,
@@ -44,6 +46,7 @@ def test_a_program(jobs, shipped, receiver, name):
     ours = {
         schedule: jobs.otelprof("run", *flags, script, run_id=schedule, **as_users_have_it)
         for schedule, flags in SCHEDULES.items()
+        if schedule == "default" or AT_EVERY_STEP.search(name)
     }
     code = EXIT_CODES.get(name, 0)
     assert plain.finish(code).out
@@ -52,5 +55,4 @@ def test_a_program(jobs, shipped, receiver, name):
         assert [line for line in job.warnings if "failed" in line or "not found" in line] == []
     # Doing nothing would pass too, so there must have been windows.
     eventually(lambda: not spools())
-    operators = [span for span in receiver.spans() if span.attributes["otelprof.kind"] == "op"]
-    assert any(span.resource["otelprof.run.id"] == "always" for span in operators)
+    assert any(span.attributes["otelprof.kind"] == "op" for span in receiver.spans())

@@ -204,7 +204,8 @@ def test_a_host_that_runs_ahead_gets_the_devices_times(jobs, shipped, donated):
     [
         ("w", "w, w.sum()", True),
         ("w", "w, None", False),
-        ("np.eye(300)", "w, w.sum()", True),
+        # A CPU can overlap runs that do not depend on each other.
+        ("np.eye(300)", "w, w.sum()", False),
         ("jax.device_put(w, split)", "w, w.sum()", False),
     ],
 )
