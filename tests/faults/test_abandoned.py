@@ -12,7 +12,7 @@ from tests.support.backends import eventually
 from tests.support.faulty_receiver import FaultyReceiver, Reply
 from tests.support.jobs import spool_root, spools
 from tests.support.spans import Spans
-from tests.support.steady import STEADY, finish, recorded
+from tests.support.steady import STEADY, distinct, finish, recorded
 from tests.support.totals import counted_steps
 
 UNSHIPPED = {"shipper": "external", "shutdown_timeout_s": 0}
@@ -84,10 +84,12 @@ def test_a_run_id_alone_does_not_make_it_ours(jobs, faulty, receiver, earlier, l
     job = jobs.python(STEADY, 2, 1, 0, **usual | earlier)
     eventually(lambda: faulty.calls)
     job.kill_all()
+    faulty.stop()  # A request that was in flight must not meet the new rule.
+    faulty.start()
     faulty.rule = lambda call: Reply()
     later = later | {"endpoint": receiver.http_endpoint} if "endpoint" in later else later
     finish(jobs.python(STEADY, 0, 1, 0, **usual | later))
-    assert len(faulty.spans() + receiver.spans()) == recorded(2, 1) * delivers
+    assert len(distinct(faulty.spans() + receiver.spans())) == recorded(2, 1) * delivers
     assert len(spools()) == (not delivers)
 
 

@@ -17,7 +17,7 @@ FOLDER = Path(__file__).parent / "programs"
 PROGRAMS = sorted(path.stem for path in FOLDER.glob("*.py") if path.stem != "tiny")
 SCHEDULES = {"default": (), "always": ("--wait", 0, "--warmup", 0, "--active", 1)}
 # A run takes seconds to start, so the second is only for what a window's ends could harm.
-AT_EVERY_STEP = re.compile("thread|signal|swap|window|own_profiler|compiled_step|jax")
+AT_EVERY_STEP = re.compile("asyncio|exit|thread|signal|swap|window|own_profiler|compiled_step|jax")
 EXIT_CODES = {
     "ctrl_c_in_a_window": -2,
     "exception_in_a_window": 1,

@@ -36,6 +36,7 @@ _meanings: dict[str, tuple[Range | None, Phase | None]] = {}
 _in_phase: dict[object, tuple[Phase, Entry, int]] = {}
 # The open `record_function`s that began while one of our windows was prepared.
 _in_window: dict[int, Any] | None = None
+_unended: dict[int, Any] = {}
 
 
 @uncompiled
@@ -107,6 +108,7 @@ def follow_exit(leave: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
 
 def window_opened() -> None:
     global _in_window
+    window_closing()()  # A signal's exception may have cut that short.
     _in_window = {}
 
 
@@ -117,11 +119,14 @@ def window_closing() -> Callable[[], None]:
     ended, and does nothing.
     """
     global _in_window
-    scopes, _in_window = _in_window or {}, None
-    handles = [getattr(scope, "record", None) for scope in list(scopes.values())]
+    _unended.update(_in_window or {})
+    _in_window = None
+    return _end_all
 
-    def end_all() -> None:
-        for handle in reversed([handle for handle in handles if handle is not None]):
+
+def _end_all() -> None:
+    for key, scope in reversed(list(_unended.items())):
+        if (handle := getattr(scope, "record", None)) is not None:
             # The job's own modes must not see these calls.
             with (
                 guard("ending a record_function range"),
@@ -129,5 +134,4 @@ def window_closing() -> Callable[[], None]:
                 torch._C._DisableTorchDispatch(),
             ):
                 torch.ops.profiler._record_function_exit._RecordFunction(handle)
-
-    return end_all
+        _unended.pop(key, None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -35,13 +36,23 @@ _Stage = Literal["idle", "preparing", "prepared", "stopping"]
 _all: "weakref.WeakSet[TorchWindows]" = weakref.WeakSet()
 
 
-def enter_range(name: str) -> Any:
+# torch's handles of our open ranges. One that is freed in a later window writes to freed memory, so
+# none is ever in a variable, where the traceback of a signal's exception could keep it.
+_handles: dict[int, Any] = {}
+_keys = itertools.count(1)
+
+
+def enter_range(name: str) -> int:
+    key = next(_keys)
     # Unlike `record_function`, this goes round the dispatcher: cheaper, and unseen by its modes.
-    return torch.autograd._record_function_with_args_enter(name)
+    _handles[key] = torch.autograd._record_function_with_args_enter(name)
+    return key
 
 
-def leave_range(handle: Any) -> None:
-    torch.autograd._record_function_with_args_exit(handle)
+def leave_range(key: int) -> None:
+    if key in _handles:
+        torch.autograd._record_function_with_args_exit(_handles[key])
+        del _handles[key]
 
 
 class TorchWindows(Framework):
@@ -77,6 +88,8 @@ class TorchWindows(Framework):
         neighbours.end_our_window()
         if neighbours.another_is_running():
             raise RuntimeError("another torch profiler is running")
+        for key in list(_handles):  # With no window open, to end them is harmless.
+            leave_range(key)
         # On a thread of Kineto's, a signal that the job blocks would end the process.
         return with_signals_blocked(self._prepare, window, kernels)
 

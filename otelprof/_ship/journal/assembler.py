@@ -167,6 +167,8 @@ class Assembler:
 
     def _ended(self, note: records.Ended, time_ns: int) -> None:
         state, period = self._state, self._state.current
+        if note.number is None and note.failure is None and state.resting_ns > state.progress_ns:
+            state.resting_ns = time_ns + 1  # A pool may end its worker while that is stopping.
         state.progress_ns = time_ns
         if note.number is None or period.number is None:
             period.number = None
