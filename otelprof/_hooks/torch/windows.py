@@ -49,10 +49,10 @@ def enter_range(name: str) -> int:
     return key
 
 
-def leave_range(key: int) -> None:
-    if key in _handles:
-        torch.autograd._record_function_with_args_exit(_handles[key])
-        del _handles[key]
+def leave_range(handle: int) -> None:
+    if handle in _handles:
+        torch.autograd._record_function_with_args_exit(_handles[handle])
+        del _handles[handle]
 
 
 class TorchWindows(Framework):
