@@ -5,7 +5,7 @@ import enum
 import itertools
 import pathlib
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from otelprof._core import attributes as names
@@ -168,3 +168,12 @@ def describe_inputs(inputs: object) -> Attributes:
     )
     device = next((found for found in map(device_of, tensors) if found not in (None, "cpu")), None)
     return (*described, (names.DEVICE, device or "cpu"))
+
+
+def describe_batch(shapes: Iterable[tuple[int, ...]], elements: int, samples: int) -> Attributes:
+    """A step's attributes for its batch. Zero `samples` means that they are not known."""
+    described: Attributes = (
+        (names.BATCH_SHAPES, tuple(f"[{','.join(map(str, shape))}]" for shape in shapes)),
+        (names.BATCH_ELEMENTS, elements),
+    )
+    return (*described, (names.SAMPLES, samples)) if samples else described

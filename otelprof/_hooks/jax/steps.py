@@ -9,7 +9,6 @@ import math
 from time import monotonic
 from typing import Any
 
-from otelprof._core import attributes as names
 from otelprof._core.model import Attributes
 from otelprof._core.threads import is_main_thread
 from otelprof._hooks import loop
@@ -21,6 +20,7 @@ from otelprof._record import annotations
 from otelprof._record.current import current
 from otelprof._record.session import Session
 from otelprof._record.tables import thread_lane
+from otelprof._record.values import describe_batch
 from otelprof._spool.records import Annotated
 from otelprof._spool.writer import EncodedNote, Journal, encode_note
 
@@ -36,12 +36,7 @@ _Calls = dict[Function, list[dict[Place, Input]]]
 def _describe(batches: tuple[Input, ...]) -> Attributes:
     sizes = [sum(map(math.prod, batch.shapes)) for batch in batches]
     largest = batches[sizes.index(max(sizes))].shapes
-    attributes: Attributes = (
-        (names.BATCH_SHAPES, tuple(f"[{','.join(map(str, shape))}]" for shape in largest)),
-        (names.BATCH_ELEMENTS, sum(sizes)),
-    )
-    samples = sum(batch.samples for batch in batches)
-    return (*attributes, (names.SAMPLES, samples)) if samples else attributes
+    return describe_batch(largest, sum(sizes), sum(batch.samples for batch in batches))
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,15 +14,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from otelprof._core import attributes as names
 from otelprof._core.guard import guard, pass_on_if_signalled
-from otelprof._core.model import Attributes
 from otelprof._hooks import loop
 from otelprof._hooks.torch.uncompiled import uncompiled
 from otelprof._record.annotations import encode_counts
 from otelprof._record.current import current
 from otelprof._record.tables import thread_lane
-from otelprof._record.values import leaves_of
+from otelprof._record.values import describe_batch, leaves_of
 
 # To read any other mapping could run the job's code, or load its data.
 _PLAIN = (dict, UserDict)
@@ -68,18 +66,14 @@ def arrays_in(
 
 
 class _Size:
-    __slots__ = ("batch_size", "note", "shapes")
+    __slots__ = ("note", "shapes")
 
     def __init__(self, shapes: _Shapes, batch_size: int | None, count: int = 0) -> None:
-        self.shapes, self.batch_size = shapes, batch_size
+        self.shapes = shapes
         leading = next((shape[:2] for shape in shapes if shape), (0,))
         # A time-major batch has its samples along the second dimension.
         samples = count or (batch_size if batch_size and batch_size in leading else leading[0])
-        counts: Attributes = (
-            (names.BATCH_SHAPES, tuple(f"[{','.join(map(str, shape))}]" for shape in shapes)),
-            (names.BATCH_ELEMENTS, sum(map(math.prod, shapes))),
-        )
-        self.note = encode_counts((*counts, (names.SAMPLES, samples)) if samples else counts)
+        self.note = encode_counts(describe_batch(shapes, sum(map(math.prod, shapes)), samples))
 
 
 _size_of = functools.lru_cache(maxsize=256)(_Size)
